@@ -1,0 +1,18 @@
+"""``python -m torch_ext bench``: myext beside its peers and two limits, interleaved in one run."""
+
+import argparse
+import os
+
+from torch_ext.bench.flags import UsageError, add_arguments, make_plan, under_torchrun
+
+__all__ = ["UsageError", "add_arguments", "main"]
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from torch_ext.bench import launch, rank
+
+    plan = make_plan(arguments)
+    if not under_torchrun():
+        return launch.run_ranks(plan)
+    rank.run(plan, int(os.environ["RANK"]))
+    return 0
