@@ -1,0 +1,59 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch.distributed as dist
+
+from torch_ext import _register
+
+BYSTANDER = """
+import json, sys, torch, torch.distributed as dist
+modules = sorted(sys.modules)
+behaviour = {"defaults": dist.Backend.default_device_backend_map}
+for backend in (None, "gloo", "cpu:gloo", "cpu:gloo,cuda:gloo")[torch.cuda.is_available():]:
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    behaviour[str(backend)] = [dist.group.WORLD.name(), dist.get_backend_config()]
+    dist.destroy_process_group()
+print(json.dumps({"modules": modules, "behaviour": behaviour, "backends": dist.Backend.backend_list}))
+"""
+
+
+def run_python(program, monkeypatch, *, autoload):
+    monkeypatch.setenv("TORCH_DEVICE_BACKEND_AUTOLOAD", str(int(autoload)))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_a_program_that_does_not_use_us_behaves_as_without_the_package(monkeypatch):
+    without, with_us = (json.loads(run_python(BYSTANDER, monkeypatch, autoload=on)) for on in (False, True))
+    assert set(with_us["backends"]) - set(without["backends"]) == {"myext"}
+    assert with_us["behaviour"] == without["behaviour"]
+    # This keeps `import torch` fast. torch's search for entry points imports only the standard library.
+    added = set(with_us["modules"]) - set(without["modules"])
+    not_standard = {name for name in added if name.split(".")[0] not in sys.stdlib_module_names}
+    assert not_standard == {"torch_ext", "torch_ext._register"}
+
+
+@pytest.mark.parametrize("autoload", [False, True])
+def test_registering_by_hand_works_before_torch_is_imported(monkeypatch, autoload):
+    program = (
+        "from torch_ext._register import register; register(); register(); import torch.distributed as dist;"
+        "print(dist.Backend.backend_list.count('myext'), *dist.Backend.backend_capability['myext'])"
+    )
+    assert run_python(program, monkeypatch, autoload=autoload) == "1 cpu cuda\n"
+
+
+def test_a_failure_to_register_is_logged_and_does_not_break_import_torch(monkeypatch, caplog):
+    monkeypatch.delattr(dist.Backend, "_plugins")
+    _register.autoload()
+    assert "could not register the backend" in caplog.text
+
+
+def test_other_plugins_are_still_listed(monkeypatch):
+    _register.register()
+    monkeypatch.setitem(dist.Backend._plugins, "OTHER", None)
+    listed = dist.Backend._plugins.keys()
+    assert "OTHER" in listed
