@@ -51,12 +51,13 @@ def run_ranks(plan: Plan) -> int:
 
 def _commands(plan: Plan) -> list[tuple[list[str], dict[str, str]]]:
     """Each process to start, with what it adds to the environment."""
-    rank = [sys.executable, "-m", "torch_ext.bench.rank", json.dumps(dataclasses.asdict(plan))]
+    rank = ["-m", "torch_ext.bench.rank", json.dumps(dataclasses.asdict(plan))]
     if "openmpi" not in plan.peers:
-        return [(rank, {"RANK": str(number)}) for number in range(plan.ranks)]
+        return [([sys.executable, *rank], {"RANK": str(number)}) for number in range(plan.ranks)]
     # All peers then live in the same processes, so Open MPI never spins while another peer is timed.
     mpirun = [str(find_mpirun()), "-n", str(plan.ranks), "--oversubscribe", "--bind-to", "none"]
     settings = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     if plan.ranks > len(os.sched_getaffinity(0)):
         settings["OMPI_MCA_mpi_yield_when_idle"] = "1"  # Its own default ignores the affinity mask.
-    return [(mpirun + rank, settings)]
+    # Under `-m mpi4py` an exception aborts the job, where a plain exit would wait for the other ranks.
+    return [([*mpirun, sys.executable, "-m", "mpi4py", *rank], settings)]
