@@ -10,12 +10,12 @@ from tests.ranks import run_ranks
 
 
 def test_the_demo_learns_compares_with_gloo_and_prints_its_analysis():
-    command = [sys.executable, demo.__file__, "--epochs", "3"]
+    command = [sys.executable, demo.__file__]
     result = subprocess.run(command, capture_output=True, text=True, timeout=180)
     assert result.returncode == 0, result.stderr
     summary = dict(re.findall(r"^(gloo|myext) +([\d.]+)% +[\d.]+ ms$", result.stdout, re.MULTILINE))
     assert list(summary) == ["gloo", "myext"]
-    assert float(summary["myext"]) > 85
+    assert float(summary["myext"]) > 90
     _, analysis = result.stdout.split("The weights match gloo's within rounding.")
     assert "image_tower" in analysis
     assert "all_gather" in analysis
@@ -28,7 +28,7 @@ def test_two_ranks_reach_the_weights_of_gloo_and_of_one_process():
     first, second = weights(2, "myext")
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, weights(2, "gloo")[0])
-    torch.testing.assert_close(first, weights(1, "gloo")[0], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(first, weights(1, "gloo")[0])
 
 
 def test_the_demo_fails_when_the_weights_differ():
