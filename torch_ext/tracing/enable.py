@@ -1,0 +1,32 @@
+"""Registers the recorded ops and the kernels that record them."""
+
+import threading
+
+from torch.library import Library
+
+from . import differentiable, kernels, ops
+
+_lock = threading.Lock()
+_libraries: list[Library] = []  # A registration lasts as long as its Library.
+
+
+def enable_tracing() -> None:
+    """Lets ``torch.jit.trace``, ``torch.jit.load``, fvcore and mmengine handle collectives on any backend.
+
+    Creating a myext group calls this. Call it yourself with gloo or NCCL, or to load a file before the group
+    exists. Further calls do nothing.
+
+    >>> import torch, torch.distributed as dist, torch_ext
+    >>> torch_ext.enable_tracing()
+    >>> def total(x):
+    ...     x = x.clone()
+    ...     dist.all_reduce(x)
+    ...     return x
+    >>> with torch_ext.dry_run(world_size=4):
+    ...     traced = torch.jit.trace(total, torch.zeros(2))
+    ...     traced(torch.ones(2))
+    tensor([4., 4.])
+    """
+    with _lock:
+        if not _libraries:
+            _libraries.extend([ops.define(), *kernels.register(), *differentiable.register()])
