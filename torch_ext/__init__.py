@@ -6,10 +6,13 @@
 import importlib
 
 _MODULE_OF = {
+    "Collective": "analysis",
+    "Report": "analysis",
     "analyze": "analysis",
     "dry_run": "analysis",
     "enable_tracing": "tracing",
     "ensure_process_group": "default_group",
+    "trace_options": "tracing",
 }
 __all__ = sorted(_MODULE_OF)
 __version__ = "0.1.0"

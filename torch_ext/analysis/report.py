@@ -1,0 +1,128 @@
+"""The result of `analyze`, as a value, a table and JSON."""
+
+import json
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from .collective import Collective
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What one forward pass costs one rank. Printing it gives a table by module.
+
+    Attributes:
+        world_size, rank: the job and the rank that were analysed.
+        flops_by_module: multiply-adds of each module with its submodules, by name. The model's name is "".
+        collectives: every call, in order.
+        unsupported_ops: how often each op ran that fvcore has no formula for, and counted as 0.
+
+    >>> import json, torch, torch_ext
+    >>> report = torch_ext.analyze(torch.nn.Linear(10, 1), torch.ones(100, 10))
+    >>> report.flops, json.loads(report.to_json())["format_version"]
+    (1000, 1)
+    """
+
+    world_size: int
+    rank: int
+    flops_by_module: dict[str, int]
+    collectives: list[Collective]
+    unsupported_ops: dict[str, int]
+
+    @property
+    def flops(self) -> int:
+        """fvcore's count of the model's multiply-adds. The arithmetic of reductions is not part of it."""
+        return self.flops_by_module[""]
+
+    def to_json(self) -> str:
+        """The report as JSON text. Each group is listed once, and collectives refer to it by index."""
+        groups = {
+            group: index for index, group in enumerate(dict.fromkeys(c.group for c in self.collectives))
+        }
+        document = {
+            "format_version": FORMAT_VERSION,
+            "world_size": self.world_size,
+            "rank": self.rank,
+            "flops": self.flops,
+            "flops_by_module": self.flops_by_module,
+            "unsupported_ops": self.unsupported_ops,
+            "groups": list(groups),
+            "collectives": [vars(call) | {"group": groups[call.group]} for call in self.collectives],
+        }
+        return json.dumps(document, indent=2)
+
+    def __str__(self) -> str:
+        calls_of: dict[str, list[Collective]] = defaultdict(list)
+        for call in self.collectives:
+            for owner in owners(call.module or ""):
+                calls_of[owner].append(call)
+        rows = [
+            _row(name, flops, calls_of[name])
+            for name, flops in self.flops_by_module.items()
+            if flops or calls_of[name] or not name
+        ]
+        lines = [f"One forward pass on rank {self.rank} of {self.world_size}", *_table(rows)]
+        if self.unsupported_ops:
+            lines.append(f"Counted as 0 FLOPs: {_tally(self.unsupported_ops)}")
+        return "\n".join(lines)
+
+
+def owners(module: str) -> list[str]:
+    """The names from the model's down to `module`: "a.b" gives "", "a" and "a.b"."""
+    parts = module.split(".") if module else []
+    return [".".join(parts[:length]) for length in range(len(parts) + 1)]
+
+
+_HEADER = ("module", "FLOPs", "collectives", "input", "output", "ring sends", "reduce FLOPs")
+_LEFT_ALIGNED = ("module", "collectives")
+
+
+def _row(name: str, flops: int, calls: list[Collective]) -> tuple[str, ...]:
+    printable = name if name.isprintable() else repr(name)
+    label = " " * (len(owners(name)) - 1) + (printable.replace("|", "\\|") or "(model)")
+    if not calls:
+        return (label, _count(flops), "", "", "", "", "")
+    return (
+        label,
+        _count(flops),
+        _tally(Counter(call.kind for call in calls)),
+        _size(sum(call.input_bytes for call in calls)),
+        _size(sum(call.output_bytes for call in calls)),
+        _size(sum(call.ring_bytes for call in calls)),
+        _count(sum(call.reduce_flops for call in calls)),
+    )
+
+
+def _table(rows: list[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(_HEADER, *rows, strict=True)]
+
+    def line(cells: tuple[str, ...]) -> str:
+        columns = zip(cells, widths, _HEADER, strict=True)
+        padded = (
+            cell.ljust(width) if title in _LEFT_ALIGNED else cell.rjust(width)
+            for cell, width, title in columns
+        )
+        return f"| {' | '.join(padded)} |"
+
+    return [line(_HEADER), line(tuple("-" * width for width in widths)), *map(line, rows)]
+
+
+def _tally(counts: dict[str, int]) -> str:
+    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items())
+
+
+def _count(value: int) -> str:
+    return _scaled(value, 1000, ("", "K", "M", "G", "T", "P"))
+
+
+def _size(value: int) -> str:
+    return _scaled(value, 1024, (" B", " KiB", " MiB", " GiB", " TiB", " PiB"))
+
+
+def _scaled(value: float, step: int, units: tuple[str, ...]) -> str:
+    power = 0
+    while round(value, 2) >= step and power < len(units) - 1:
+        value, power = value / step, power + 1
+    return f"{value:.2f}".rstrip("0").rstrip(".") + units[power]
