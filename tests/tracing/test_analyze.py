@@ -1,0 +1,222 @@
+"""analyze reports compute and communication, and changes nothing."""
+# ruff: noqa: E501 - pinned output cannot be wrapped
+
+import copy
+import dataclasses
+import json
+import random
+import sys
+
+import numpy
+import pytest
+import torch
+import torch.distributed as dist
+from expecttest import assert_expected_inline
+from fvcore.nn import FlopCountAnalysis
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import distribute_module
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import torch_ext
+
+from .cases import reduced
+from .jobs import DATA, Calls, on_both_backends, run_job, sample
+from .models import ClipLoss, ColumnLinear, GatheredLinear, MoCo, ParallelMLP
+
+
+def stack():
+    return nn.Sequential(ParallelMLP(512, 256), nn.Linear(512, 10), nn.Tanh(), GatheredLinear())
+
+
+def test_table():
+    assert_expected_inline(
+        str(torch_ext.analyze(stack(), torch.ones(32, 512), world_size=8)),
+        """\
+One forward pass on rank 0 of 8
+| module     |   FLOPs | collectives            |     input | output | ring sends | reduce FLOPs |
+| ---------- | ------- | ---------------------- | --------- | ------ | ---------- | ------------ |
+| (model)    |   8.55M | all_reduce, all_gather | 64.12 KiB | 65 KiB | 112.88 KiB |       14.34K |
+|  0         |   8.39M | all_reduce             |    64 KiB | 64 KiB |    112 KiB |       14.34K |
+|   0.up     |   4.19M |                        |           |        |            |              |
+|   0.down   |   4.19M | all_reduce             |    64 KiB | 64 KiB |    112 KiB |       14.34K |
+|  1         | 163.84K |                        |           |        |            |              |
+|  3         |     320 | all_gather             |     128 B |  1 KiB |      896 B |            0 |
+|   3.linear |     320 |                        |           |        |            |              |
+Counted as 0 FLOPs: aten::numpy_T, aten::ones_like x8, aten::tanh""",
+    )
+
+
+def test_json_is_as_released():
+    report = torch_ext.analyze(stack(), torch.ones(32, 512), world_size=4, rank=1)
+    assert json.loads(report.to_json()) == json.loads((DATA / "report_1.json").read_text())
+
+
+@pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_counts_by_module_are_fvcores(grad_mode):
+    shared = nn.Linear(4, 4)
+    block = nn.Sequential(nn.Conv1d(6, 6, 3, padding=1), nn.BatchNorm1d(6), shared)
+    attention = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    model = nn.Sequential(
+        block, shared, attention, nn.ConvTranspose1d(6, 2, 2), nn.Flatten(), nn.GRUCell(10, 3)
+    )
+    x = torch.ones(2, 6, 4)
+    with grad_mode():
+        report, analysis = torch_ext.analyze(model, x), FlopCountAnalysis(model, x)
+        assert report.flops_by_module == dict(analysis.by_module())
+        assert report.unsupported_ops == analysis.unsupported_ops()
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_world_of_1024(device):
+    with torch.device(device):
+        report = torch_ext.analyze(ClipLoss(), torch.ones(6, 4), world_size=1024, rank=1000)
+    assert report.flops == 2 * 6 * 4 * 8 + 6 * 8 * 6 * 1024
+    [call] = report.collectives
+    assert (call.kind, call.module, call.group) == ("all_gather", "", tuple(range(1024)))
+    assert (call.input_bytes, call.output_bytes, call.ring_bytes) == (192, 192 * 1024, 192 * 1023)
+
+
+@on_both_backends
+def test_one_rank_analyzes_its_ddp_model_at_another_size(backend):
+    def body(rank):
+        model = DistributedDataParallel(GatheredLinear())
+        reports = [torch_ext.analyze(model, torch.ones(100, 10), size) for size in (None, 8) if rank == 1]
+        calls = [(r.rank, r.flops, c.module, c.output_bytes) for r in reports for c in r.collectives]
+        return calls, reduced(torch.tensor(rank + 1)).item()
+
+    assert run_job(body, 2, backend) == [([], 3), ([(1, 1000, "module", 800), (1, 1000, "module", 3200)], 3)]
+
+
+class Restless(MoCo):
+    def __init__(self, fails):
+        super().__init__()
+        self.fails, self.steps, self.norm = fails, 0, nn.BatchNorm1d(4)
+        self.register_buffer("last", torch.zeros(1), persistent=False)
+
+    def forward(self, x):
+        dist.all_reduce(x)
+        self.steps += 1
+        self.last = torch.rand(1) + random.random() + numpy.random.rand()
+        self.query.weight.data = self.query.weight.data * 2
+        logits = super().forward(self.norm(x))
+        if self.fails:
+            raise KeyError
+        return logits
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_model_inputs_and_random_state_are_left_as_they_were(fails):
+    def random_state():
+        return torch.get_rng_state().tolist(), random.getstate(), str(numpy.random.get_state())
+
+    model, x = Restless(fails), sample(0, 0)
+    twin, queue, before = copy.deepcopy(model), model.queue, random_state()
+    with pytest.raises(KeyError) if fails else torch.enable_grad():
+        torch_ext.analyze(model, x, world_size=2)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=0, rtol=0)
+    assert torch.equal(x, sample(0, 0))
+    assert (model.steps, model.last.item(), random_state()) == (0, 0, before)
+    assert model.queue is queue
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    assert not dist.is_initialized()
+
+
+@dataclasses.dataclass
+class Output:
+    logits: torch.Tensor
+    label: str
+
+
+class Flexible(nn.Linear):
+    def forward(self, batch, repeats, *, wrap):
+        y = batch["x"]
+        for _ in range(repeats):
+            y = super().forward(y)
+        return wrap(y)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda y: y, lambda y: {"y": [y, None]}, lambda y: Output(y, "a"), lambda y: y.sum().item()]
+)
+def test_any_arguments_and_results(wrap):
+    report = torch_ext.analyze(Flexible(4, 4), ({"x": sample(0, 0), "id": "a"}, 3), kwargs={"wrap": wrap})
+    assert report.flops == 3 * 6 * 4 * 4
+
+
+ALIAS = ColumnLinear.apply
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: ALIAS(x, x), lambda x: checkpoint(torch.mm, x, x.T, use_reentrant=True)]
+)
+def test_work_inside_functions_is_counted(function):
+    assert torch_ext.analyze(Calls(function), sample(0, 0).requires_grad_()).flops == 6 * 4 * 6
+
+
+def test_odd_module_names():
+    names = ["a/b", 'x|"y"', "two\nlines", "größe"]
+    model = nn.Sequential()
+    for name in names:
+        model.add_module(name, nn.Sequential(nn.Linear(4, 4), Calls(reduced)))
+    report = torch_ext.analyze(model, sample(0, 0), world_size=2)
+    document = json.loads(report.to_json())
+    assert [call["module"] for call in document["collectives"]] == [f"{name}.1" for name in names]
+    assert [document["flops_by_module"][name] for name in names] == [96] * 4
+    assert_expected_inline(
+        str(report).replace("größe", "gr..e"),
+        """\
+One forward pass on rank 0 of 2
+| module           | FLOPs | collectives   | input | output | ring sends | reduce FLOPs |
+| ---------------- | ----- | ------------- | ----- | ------ | ---------- | ------------ |
+| (model)          |   384 | all_reduce x4 | 384 B |  384 B |      384 B |           48 |
+|  a/b             |    96 | all_reduce    |  96 B |   96 B |       96 B |           12 |
+|   a/b.0          |    96 |               |       |        |            |              |
+|   a/b.1          |     0 | all_reduce    |  96 B |   96 B |       96 B |           12 |
+|  x\\|"y"          |    96 | all_reduce    |  96 B |   96 B |       96 B |           12 |
+|   x\\|"y".0       |    96 |               |       |        |            |              |
+|   x\\|"y".1       |     0 | all_reduce    |  96 B |   96 B |       96 B |           12 |
+|  'two\\nlines'    |    96 | all_reduce    |  96 B |   96 B |       96 B |           12 |
+|   'two\\nlines.0' |    96 |               |       |        |            |              |
+|   'two\\nlines.1' |     0 | all_reduce    |  96 B |   96 B |       96 B |           12 |
+|  gr..e           |    96 | all_reduce    |  96 B |   96 B |       96 B |           12 |
+|   gr..e.0        |    96 |               |       |        |            |              |
+|   gr..e.1        |     0 | all_reduce    |  96 B |   96 B |       96 B |           12 |
+Counted as 0 FLOPs: aten::clone x4""",
+    )
+
+
+def test_inside_a_dry_run_with_subgroups():
+    with torch_ext.dry_run(world_size=8, rank=3):
+        group = dist.new_group([2, 3])
+        report = torch_ext.analyze(Calls(lambda x: reduced(x, group=group)), sample(0, 0))
+    assert (report.world_size, report.rank, report.collectives[0].group) == (8, 3, (2, 3))
+
+
+def test_bad_arguments(monkeypatch):
+    def message(*args):
+        with pytest.raises((TypeError, ValueError, ImportError)) as error:
+            torch_ext.analyze(*args)
+        return str(error.value)
+
+    messages = [message(torch.relu, torch.ones(1)), message(nn.LazyLinear(1), torch.ones(1))]
+    messages.append(message(nn.Sequential(torch.jit.script(nn.ReLU())), torch.ones(1)))
+    with torch_ext.dry_run(world_size=2):
+        messages.append(
+            message(distribute_module(nn.Linear(1, 1), init_device_mesh("cpu", (2,))), torch.ones(1))
+        )
+    with torch_ext.trace_options(communicate=True):
+        messages.append(message(nn.ReLU(), torch.ones(1), 2))
+    monkeypatch.setitem(sys.modules, "fvcore.nn", None)
+    messages.append(message(nn.ReLU(), torch.ones(1)))
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+myext: analyze needs a torch.nn.Module, but got builtin_function_or_method
+myext: the model has lazy parameters, which a call would create. Run it once first
+myext: fvcore cannot look inside a TorchScript module. Analyze the eager model
+myext: the tracer cannot see the shards of a DTensor, so this model cannot be analysed or inlined. torch_ext.dry_run can still log its collectives
+myext: communicate=True needs a live job, and its own world size and rank
+myext: analyze counts FLOPs with fvcore. Install it: pip install fvcore""",
+    )
