@@ -1,0 +1,70 @@
+#include "cpu/collectives.h"
+
+namespace myext::cpu {
+
+// The root writes one chunk while the others read the one before.
+void broadcast(Slots& slots, Bytes data, size_t bytes, int root) {
+  if (slots.seats() == 1) return;
+  const size_t chunk = slots.tuning().one_way_chunk(bytes);
+  for (size_t offset = 0; offset < bytes; offset += chunk) {
+    if (slots.seat() == root) slots.put(0, window(data, offset, chunk));
+    slots.exchange();
+    if (slots.seat() != root) slots.get(window(data, offset, chunk), root, 0);
+  }
+}
+
+// Each rank writes a chunk of its piece once, and every receiver reads it.
+void gather(Slots& slots, Bytes in, Pieces out, int root) {
+  const int me = slots.seat();
+  const bool receives = root == kEveryone || root == me;
+  const size_t bytes = root == kEveryone ? longest(out) : in.size();
+  const size_t chunk = root == kEveryone ? slots.tuning().chunk : slots.tuning().one_way_chunk(bytes);
+  for (size_t offset = 0; offset < bytes; offset += chunk) {
+    const Bytes own = window(in, offset, chunk);
+    if (root != me && slots.seats() > 1) slots.put(0, own);
+    slots.exchange();
+    if (!receives) continue;
+    slots.keep(window(out[me], offset, chunk), own);
+    for (int seat = 0; seat < slots.seats(); ++seat) {
+      if (seat != me) slots.get(window(out[seat], offset, chunk), seat, 0);
+    }
+  }
+}
+
+// The root writes a slice of every piece, and each rank reads its own.
+void scatter(Slots& slots, Pieces in, Bytes out, int root) {
+  const int me = slots.seat();
+  const size_t bytes = in.empty() ? out.size() : longest(in);
+  const size_t slice = std::min(slots.tuning().slice(slots.seats()), round_up_to_line(bytes));
+  for (size_t offset = 0; offset < bytes; offset += slice) {
+    for (int seat = 0; seat < slots.seats() && me == root; ++seat) {
+      if (seat != me) slots.put(seat * slice, window(in[seat], offset, slice));
+    }
+    slots.exchange();
+    if (me == root) {
+      slots.keep(window(out, offset, slice), window(in[me], offset, slice));
+    } else {
+      slots.get(window(out, offset, slice), root, me * slice);
+    }
+  }
+}
+
+// Every rank scatters at once.
+void all_to_all(Slots& slots, Pieces in, Pieces out) {
+  const int me = slots.seat();
+  const size_t slice = slots.tuning().slice(slots.seats());
+  size_t offset = 0;
+  do {
+    for (int seat = 0; seat < slots.seats(); ++seat) {
+      if (seat != me) slots.put(seat * slice, window(in[seat], offset, slice));
+    }
+    slots.exchange();
+    slots.keep(window(out[me], offset, slice), window(in[me], offset, slice));
+    for (int seat = 0; seat < slots.seats(); ++seat) {
+      if (seat != me) slots.get(window(out[seat], offset, slice), seat, me * slice);
+    }
+    offset += slice;
+  } while (offset < slots.rounds().tally().longest_piece);
+}
+
+}  // namespace myext::cpu

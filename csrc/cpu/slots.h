@@ -1,0 +1,84 @@
+#pragma once
+
+#include <vector>
+
+#include "core/bytes.h"
+#include "cpu/reduction.h"
+#include "cpu/tuning.h"
+#include "shm/rounds.h"
+
+namespace myext::cpu {
+
+// Two buffers for each seat, used in turn, and the operations on the memory that they are in. The collectives
+// are written against this alone, so they serve host memory and a shared GPU alike.
+//
+// A rank writes its outbox, exchanges, and reads the inboxes. It writes the same buffer again only after the
+// next exchange, which every peer enters after its reads.
+class Slots {
+ public:
+  Slots(shm::Rounds& rounds, int seat, int seats) : rounds_(rounds), seat_(seat), sources_(seats) {}
+  virtual ~Slots() = default;
+
+  int seat() const { return seat_; }
+  int seats() const { return static_cast<int>(sources_.size()); }
+  const Tuning& tuning() const { return tuning_; }
+  const shm::Rounds& rounds() const { return rounds_; }
+
+  std::byte* outbox() const { return buffer(seat_, turn_); }
+  const std::byte* inbox(int seat) const { return buffer(seat, turn_ ^ 1); }
+
+  void exchange() {
+    flush();
+    rounds_.meet();
+    turn_ ^= 1;
+  }
+
+  void put(size_t offset, Bytes from) {
+    if (!from.empty()) copy(outbox() + offset, from.data(), from.size());
+  }
+  void get(Bytes to, int seat, size_t offset) {
+    if (!to.empty()) copy_out(to.data(), inbox(seat) + offset, to.size());
+  }
+  // This rank's own piece skips the slots.
+  void keep(Bytes to, Bytes from) {
+    if (!to.empty() && to.data() != from.data()) copy_out(to.data(), from.data(), to.size());
+  }
+  // Reduces `own` with what the other seats put at `offset`.
+  void reduce(const Reduction& reduction, Bytes own, size_t offset, std::byte* out,
+              std::byte* echo = nullptr) {
+    if (own.empty()) return;
+    for (int seat = 0; seat < seats(); ++seat)
+      sources_[seat] = seat == seat_ ? own.data() : inbox(seat) + offset;
+    fold({reduction, sources_, out, echo, 0, own.size()});
+  }
+
+  // Tells how many bytes of output the coming collective writes.
+  virtual void expect_output(size_t /*bytes*/) {}
+  virtual void fold(const Fold& job) = 0;
+
+ protected:
+  // `memory` holds 2 * seats buffers of `tuning.capacity` bytes.
+  void assign(std::byte* memory, const Tuning& tuning) {
+    memory_ = memory;
+    tuning_ = tuning;
+  }
+
+  virtual void copy(std::byte* to, const std::byte* from, size_t bytes) = 0;
+  virtual void copy_out(std::byte* to, const std::byte* from, size_t bytes) { copy(to, from, bytes); }
+  // Returns when all copies and folds so far are complete.
+  virtual void flush() {}
+
+ private:
+  std::byte* buffer(int seat, int turn) const {
+    return memory_ + static_cast<size_t>(2 * seat + turn) * tuning_.capacity;
+  }
+
+  shm::Rounds& rounds_;
+  int seat_;
+  int turn_ = 0;
+  std::byte* memory_ = nullptr;
+  Tuning tuning_{};
+  std::vector<const std::byte*> sources_;
+};
+
+}  // namespace myext::cpu

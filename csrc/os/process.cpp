@@ -1,0 +1,45 @@
+#include "os/process.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <csignal>
+
+namespace myext::os {
+namespace {
+
+std::atomic<uint64_t> fork_generation{0};
+std::atomic<Clock::time_point> sigint_time{};
+std::atomic<void (*)(int)> next_sigint_handler{nullptr};
+
+void note_sigint(int number) {
+  sigint_time = Clock::now();
+  next_sigint_handler.load()(number);
+}
+
+}  // namespace
+
+ForkDetector::ForkDetector() : generation_(fork_generation) {
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++fork_generation; });
+}
+
+bool ForkDetector::forked() const { return fork_generation.load(std::memory_order_relaxed) != generation_; }
+
+void watch_sigint() {
+  struct sigaction action{};
+  sigaction(SIGINT, nullptr, &action);
+  const auto handler = action.sa_handler;
+  const auto wrapped = next_sigint_handler.load();
+  // Only ever wrap one handler: another one may itself be passing the signal on to ours.
+  if ((action.sa_flags & SA_SIGINFO) != 0 || handler == SIG_DFL || handler == SIG_IGN ||
+      (wrapped != nullptr && handler != wrapped)) {
+    return;
+  }
+  next_sigint_handler = handler;
+  action.sa_handler = note_sigint;
+  sigaction(SIGINT, &action, nullptr);
+}
+
+Clock::time_point last_sigint() { return sigint_time; }
+
+}  // namespace myext::os

@@ -1,0 +1,75 @@
+#include "os/segment.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+
+namespace myext::os {
+namespace {
+
+[[noreturn]] void close_and_throw(int descriptor, const char* what, int error = errno) {
+  if (descriptor >= 0) close(descriptor);
+  throw std::system_error(error, std::generic_category(), what);
+}
+
+struct flock seat_lock(int seat, short type) {
+  struct flock lock{};
+  lock.l_type = type;
+  lock.l_whence = SEEK_SET;
+  lock.l_start = seat;
+  lock.l_len = 1;
+  return lock;
+}
+
+}  // namespace
+
+int Segment::create_file(size_t bytes) {
+  const int descriptor = memfd_create("myext", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  if (descriptor < 0 || fchmod(descriptor, S_IRUSR | S_IWUSR) != 0 ||
+      ftruncate(descriptor, static_cast<off_t>(bytes)) != 0 ||
+      fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    close_and_throw(descriptor, "cannot create shared memory");
+  }
+  return descriptor;
+}
+
+Segment::Segment(int descriptor, size_t bytes) : descriptor_(descriptor), bytes_(bytes) {
+  struct stat facts{};
+  if (fstat(descriptor, &facts) != 0) close_and_throw(descriptor, "cannot inspect shared memory");
+  if (static_cast<size_t>(facts.st_size) != bytes) {
+    close_and_throw(descriptor, "shared memory has the wrong size", EINVAL);
+  }
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+  if (address == MAP_FAILED) close_and_throw(descriptor, "cannot map shared memory");
+  madvise(address, bytes, MADV_DONTFORK);
+  data_ = static_cast<std::byte*>(address);
+}
+
+Segment::~Segment() {
+  munmap(data_, bytes_);
+  close(descriptor_);
+}
+
+void Segment::occupy(int seat) const {
+  struct flock lock = seat_lock(seat, F_WRLCK);
+  if (fcntl(descriptor_, F_SETLK, &lock) != 0) {
+    throw std::system_error(errno, std::generic_category(), "cannot lock shared memory");
+  }
+}
+
+void Segment::vacate(int seat) const {
+  struct flock lock = seat_lock(seat, F_UNLCK);
+  fcntl(descriptor_, F_SETLK, &lock);
+}
+
+bool Segment::is_occupied(int seat) const {
+  // Unlike F_GETLK, this query also sees the locks of this process, so threads can stand in for ranks.
+  struct flock lock = seat_lock(seat, F_WRLCK);
+  return fcntl(descriptor_, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
+
+}  // namespace myext::os

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+
+namespace myext::os {
+
+// A mapping of the memory file that a host's ranks share, which also tells who is alive.
+//
+// Each rank holds a POSIX record lock on one byte of the file. The kernel drops the lock when the process
+// ends, and a forked child does not inherit it: so neither an orphaned DataLoader worker nor a reused or
+// namespaced process id can hide a death, and a stopped process still counts as alive.
+class Segment {
+ public:
+  // A new file that has no name, cannot be resized, and is gone with its last user. The caller owns it.
+  static int create_file(size_t bytes);
+
+  // Takes over `descriptor`, even on failure. Closing any other descriptor of the file would drop the lock.
+  Segment(int descriptor, size_t bytes);
+  ~Segment();
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
+
+  std::byte* data() const { return data_; }
+
+  void occupy(int seat) const;
+  void vacate(int seat) const;
+  bool is_occupied(int seat) const;
+
+ private:
+  int descriptor_;
+  size_t bytes_;
+  std::byte* data_ = nullptr;
+};
+
+}  // namespace myext::os
