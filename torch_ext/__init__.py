@@ -12,6 +12,7 @@ _MODULE_OF = {
     "dry_run": "analysis",
     "enable_tracing": "tracing",
     "ensure_process_group": "default_group",
+    "group_info": "inspection",
     "trace_options": "tracing",
 }
 __all__ = sorted(_MODULE_OF)

@@ -18,7 +18,7 @@ class Unit:
 # The units compile side by side. Parsing torch's headers takes 20 s, so few units should include them.
 UNITS = (
     Unit("engine", ("core", "os", "shm", "cpu"), ("-O3",)),
-    Unit("binding", ("gpu", "net", "binding"), ("-O2",)),
+    Unit("binding", ("op", "net", "gpu", "binding"), ("-O2",)),
 )
 
 

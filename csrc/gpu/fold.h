@@ -1,0 +1,14 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+#include "cpu/reduction.h"
+
+namespace myext::gpu {
+
+// `cpu::fold` in ATen operations, so on any device. All tensors are one-dimensional; `out` may be a source.
+void fold_tensors(const cpu::Reduction& reduction, const std::vector<at::Tensor>& sources, at::Tensor out);
+
+}  // namespace myext::gpu

@@ -1,0 +1,100 @@
+#include "net/hierarchy.h"
+
+#include <cstring>
+
+namespace myext::net {
+
+Bytes Hierarchy::grown(std::vector<std::byte>& buffer, size_t bytes) {
+  if (buffer.size() < bytes) buffer.resize(bytes);
+  return {buffer.data(), bytes};
+}
+
+// Grows with the hosts, since each gets a slice of it.
+size_t Hierarchy::chunk_bytes() const {
+  return std::clamp(roster_.hosts() * (64 * kKiB), 2 * kMiB, 32 * kMiB);
+}
+
+// The leaders compare their hosts' merged signatures. The other ranks need not wait for the verdict: they
+// can write no output before their leader joins the next round, which it only does if all agree.
+void Hierarchy::begin(const Call& call, const shm::Patience& patience, bool only_compare) {
+  rounds_.begin(call, patience, shm::Rounds::Judge::kCaller);
+  const bool compare = compare_hosts_ || only_compare;
+  if (compare) rounds_.publish_description();
+  rounds_.meet();
+  rounds_at_verdict_ = rounds_.count();
+  Signature tally = rounds_.tally();
+  if (!compare && tally.disputed) rounds_.fail_with_disagreement();
+  if (!compare || !leads()) return;
+  const std::vector<Bytes> tallies = gather_records(bytes_of(tally), buffers_[0]);
+  for_other_hosts([&](int host, int /*leader*/) {
+    Signature theirs;
+    std::memcpy(static_cast<void*>(&theirs), tallies[host].data(), sizeof(theirs));
+    tally.merge(theirs);
+  });
+  if (!tally.agreed()) fail_with_disagreement();
+}
+
+void Hierarchy::end() {
+  if (rounds_.count() == rounds_at_verdict_) rounds_.meet();
+}
+
+// Bruck's all-gather: what a leader knows doubles in each of log2(hosts) rounds.
+std::vector<Bytes> Hierarchy::gather_records(Bytes record, std::vector<std::byte>& storage) {
+  const int hosts = roster_.hosts();
+  const int host = roster_.host();
+  const Bytes ring = grown(storage, hosts * record.size());  // Starts with this host's.
+  std::ranges::copy(record, ring.begin());
+  for (int known = 1; known < hosts; known *= 2) {
+    const size_t bytes = std::min(known, hosts - known) * record.size();
+    Network::Batch batch(network_);
+    batch.receive(roster_.leader((host + known) % hosts), window(ring, known * record.size(), bytes));
+    batch.send(roster_.leader((host + hosts - known) % hosts), ring.first(bytes));
+    batch.wait(rounds_.patience());
+  }
+  std::vector<Bytes> records;
+  records.reserve(hosts);
+  for (int other = 0; other < hosts; ++other) {
+    records.push_back(window(ring, (other + hosts - host) % hosts * record.size(), record.size()));
+  }
+  return records;
+}
+
+void Hierarchy::fail_with_disagreement() {
+  size_t most_seats = 0;
+  for (int host = 0; host < roster_.hosts(); ++host)
+    most_seats = std::max(most_seats, roster_.members(host).size());
+  std::vector<Description> own(most_seats);
+  for (int seat = 0; seat < roster_.seats(); ++seat) own[seat] = rounds_.description(seat);
+  const std::vector<Bytes> records = gather_records(std::as_writable_bytes(std::span(own)), buffers_[0]);
+  std::vector<std::pair<int, Description>> calls;
+  calls.reserve(roster_.size());
+  for (int rank = 0; rank < roster_.size(); ++rank) {
+    const auto* descriptions = reinterpret_cast<const Description*>(records[roster_.host_of(rank)].data());
+    calls.emplace_back(rank, descriptions[roster_.seat_of(rank)]);
+  }
+  throw health_.fail(disagreement(roster_, health_.sequence(), calls));
+}
+
+void Hierarchy::run(const cpu::Step& step) {
+  constexpr size_t kMaxGatheredBytes = 256 * kKiB;
+  slots_.expect_output(0);
+  switch (step.kind) {
+    case Kind::kAllReduce:
+      if (step.input().size() * roster_.hosts() <= kMaxGatheredBytes) {
+        return all_reduce_small(step.input(), step.output(), split_levels(step.reduction));
+      }
+      [[fallthrough]];
+    case Kind::kReduce:
+      return reduce(step.input(), step.output(), step.root, split_levels(step.reduction));
+    case Kind::kReduceScatter:
+      return reduce_scatter(step.inputs, step.output(), split_levels(step.reduction));
+    case Kind::kAllGather:
+      return all_gather(step.input(), step.outputs);
+    case Kind::kBroadcast:
+      return broadcast(step.root == roster_.rank() ? step.input() : step.output(), step.root);
+    default:
+      return exchange_directly(step);
+  }
+}
+
+}  // namespace myext::net

@@ -1,0 +1,257 @@
+#include "net/network.h"
+
+#include <cstring>
+#include <limits>
+
+namespace myext::net {
+namespace {
+
+constexpr int kNoticeTag = 0;
+constexpr int kCollectiveTag = 1;
+constexpr size_t kMaxNoticePayload = 48 * kKiB;
+// How long a notice may take: we wait this long for our own to leave, and for the reason behind a closed
+// connection to come in.
+constexpr Duration kNoticeDelay = 300ms;
+constexpr Duration kSurveyDelay = 600ms;
+
+int bulk_tag(uint64_t id) { return 2 + static_cast<int>(id % (1 << 30)); }
+
+}  // namespace
+
+Network::Network(shm::Health& health, shm::Postbox& postbox, c10::intrusive_ptr<c10d::Backend> gloo)
+    : health_(health), roster_(health.roster()), postbox_(postbox), wire_(std::move(gloo)) {
+  static_assert(kMaxPayload <= kMaxNoticePayload && kMaxRanksPerHost * sizeof(Report) <= kMaxNoticePayload);
+}
+
+void Network::start() {
+  listener_.start("myext-listen", {}, [this] { listen(); });
+  watchdog_.start("myext-watch", 2 * kTick, [this] { watch(); });
+}
+
+Network::Batch::~Batch() {
+  // Abandoning a transfer jams its connection, so the cause must get out first.
+  if (!transfers_.empty()) network_.completions_.flush(kNoticeDelay);
+}
+
+void Network::Batch::send(int peer, Bytes data) {
+  if (!data.empty()) transfers_.push_back(network_.wire_.send(peer, kCollectiveTag, data));
+}
+
+void Network::Batch::receive(int peer, Bytes data) {
+  if (!data.empty()) transfers_.push_back(network_.wire_.receive(peer, kCollectiveTag, data));
+}
+
+void Network::Batch::wait(const shm::Patience& patience) {
+  shm::Health& health = network_.health_;
+  for (const Wire::Transfer& transfer : transfers_) {
+    network_.set_blocked(Blocked{Clock::now(), patience});
+    const bool completed = network_.wire_.wait(transfer);
+    network_.set_blocked(std::nullopt);
+    if (completed) continue;
+    network_.note_lost(transfer.peer);
+    throw health.fail(
+        departure(health.roster(), health.activity(), transfer.peer, health.standing(transfer.peer)));
+  }
+  transfers_.clear();
+}
+
+void Network::set_blocked(std::optional<Blocked> blocked) {
+  const std::scoped_lock lock(mutex_);
+  blocked_ = blocked;
+}
+
+// The connection to `peer` broke. Its last notices may still be in the listener's hands.
+void Network::note_lost(int peer) {
+  const auto explained = [&] { return health_.failed() || health_.standing(peer).gone() || wire_.is_cut(); };
+  std::unique_lock lock(mutex_);
+  if (heard_.wait_for(lock, kNoticeDelay, explained)) return;
+  // How far it came is unknown, and only a rank that needs its data can tell whether that matters.
+  constexpr uint64_t kUnknown = std::numeric_limits<uint64_t>::max();
+  const Presence fate = exiting_.contains(peer) ? Presence::kExited : Presence::kDied;
+  health_.record_departure(peer, {.presence = fate, .finished = kUnknown, .delegated = kUnknown});
+}
+
+void Network::track(Wire::Transfer transfer, Done done) {
+  const int peer = transfer.peer;
+  completions_.add(std::move(transfer), [this, peer, done = std::move(done)](bool succeeded) {
+    if (!succeeded) note_lost(peer);
+    if (done) done(succeeded);
+  });
+}
+
+void Network::notify(int peer, Header header, std::span<const std::byte> payload, Done done) {
+  header.length = std::min(payload.size(), kMaxNoticePayload);
+  auto notice = std::make_shared<std::vector<std::byte>>(sizeof(Header) + header.length);
+  std::memcpy(notice->data(), &header, sizeof(Header));
+  std::copy_n(payload.data(), header.length, notice->data() + sizeof(Header));
+  track(wire_.send(peer, kNoticeTag, *notice), [notice, done = std::move(done)](bool succeeded) {
+    if (done) done(succeeded);
+  });
+}
+
+void Network::notify_all(Header header, std::span<const std::byte> payload) {
+  for (int rank = 0; rank < roster_.size() && !wire_.is_cut(); ++rank) {
+    if (!roster_.is_neighbour(rank) && !health_.standing(rank).gone()) notify(rank, header, payload);
+  }
+}
+
+void Network::announce(const Failure& failure) {
+  notify_all({Subject::kFailure, failure.cause()},
+             std::as_bytes(std::span(std::string_view(failure.what()))));
+}
+
+void Network::announce_exit() {
+  if (!health_.failed()) notify_all({Subject::kExit}, {});
+  completions_.flush(kNoticeDelay);
+  if (health_.failed()) hang_up();  // Rather now than on the watchdog while Python finalises.
+}
+
+void Network::announce_departure() {
+  Report report{roster_.rank(), health_.standing(roster_.rank())};
+  if (!health_.failed()) notify_all({Subject::kDeparture}, bytes_of(report));
+}
+
+void Network::post(int peer, const shm::Envelope& envelope, Bytes payload, Done done) {
+  notify(peer, {.subject = Subject::kMail, .envelope = envelope}, payload, std::move(done));
+}
+
+void Network::send_bulk(int peer, uint64_t id, Bytes data, Done done) {
+  track(wire_.send(peer, bulk_tag(id), data), std::move(done));
+}
+
+void Network::receive_bulk(int peer, uint64_t id, Bytes data, Done done) {
+  track(wire_.receive(peer, bulk_tag(id), data), std::move(done));
+}
+
+void Network::probe(int peer) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!probed_.insert(peer).second) return;
+  }
+  notify(peer, {Subject::kProbe}, {}, [this, peer](bool /*succeeded*/) {
+    const std::scoped_lock lock(mutex_);
+    probed_.erase(peer);
+  });
+}
+
+Standings Network::survey() {
+  const std::scoped_lock one_survey(survey_mutex_);
+  std::unique_lock lock(mutex_);
+  replies_.clear();
+  lock.unlock();
+  for (int host = 0; host < roster_.hosts(); ++host) {
+    if (host != roster_.host()) notify(roster_.leader(host), {Subject::kQuery}, {});
+  }
+  lock.lock();
+  heard_.wait_for(lock, kSurveyDelay,
+                  [&] { return health_.failed() || std::cmp_equal(replies_.size() + 1, roster_.hosts()); });
+  Standings standings;
+  for (int host = 0; host < roster_.hosts(); ++host) {
+    if (host == roster_.host()) continue;
+    if (!replies_.contains(host))
+      standings.emplace_back(roster_.leader(host), Standing{Presence::kUnreachable});
+    for (const Report& report : replies_[host]) standings.emplace_back(report.rank, report.standing);
+  }
+  return standings;
+}
+
+void Network::listen() {
+  std::vector<std::byte> notice(sizeof(Header) + kMaxNoticePayload);
+  while (!wire_.is_cut()) {
+    const Wire::Transfer transfer = wire_.receive(kNoRank, kNoticeTag, notice);
+    if (!wire_.wait(transfer)) {
+      // A peer died in the middle of a notice. Those who need that peer will find out.
+      if (!wire_.is_cut()) std::this_thread::sleep_for(kTick);
+      continue;
+    }
+    Header header{};
+    std::memcpy(&header, notice.data(), sizeof(Header));
+    try {
+      handle(transfer.work->sourceRank(), header, window(notice, sizeof(Header), header.length));
+    } catch (const std::exception& error) {
+      health_.fail(abandonment(roster_, "failed to take a message", error.what()));
+    }
+    const std::scoped_lock lock(mutex_);
+    heard_.notify_all();
+  }
+}
+
+void Network::handle(int peer, const Header& header, Bytes payload) {
+  const auto reports = [&] {
+    std::vector<Report> all(payload.size() / sizeof(Report));
+    std::ranges::copy(payload.first(all.size() * sizeof(Report)), reinterpret_cast<std::byte*>(all.data()));
+    std::erase_if(all, [&](const Report& report) { return !roster_.contains(report.rank); });
+    return all;
+  };
+  switch (header.subject) {
+    case Subject::kMail:
+      return postbox_.deliver(peer, header.envelope, payload);
+    case Subject::kFailure:
+      health_.adopt({header.cause, {reinterpret_cast<const char*>(payload.data()), payload.size()}});
+      return;
+    case Subject::kQuery: {
+      std::vector<Report> answer;
+      for (int rank : roster_.neighbours()) answer.push_back({rank, health_.standing(rank)});
+      return notify(peer, {Subject::kStandings}, std::as_bytes(std::span(answer)));
+    }
+    case Subject::kStandings: {
+      const std::scoped_lock lock(mutex_);
+      replies_[roster_.host_of(peer)] = reports();
+      return;
+    }
+    case Subject::kDeparture:
+      for (const Report& report : reports()) health_.record_departure(report.rank, report.standing);
+      return;
+    case Subject::kExit: {
+      const std::scoped_lock lock(mutex_);
+      exiting_.insert(peer);
+      return;
+    }
+    case Subject::kProbe:
+      return;
+  }
+}
+
+void Network::watch() {
+  if (wire_.is_cut()) return;
+  if (roster_.seat() == 0) report_departed_neighbours();
+  std::unique_lock lock(mutex_);
+  const std::optional<Blocked> blocked = blocked_;
+  lock.unlock();
+  if (blocked && !health_.failed()) {
+    const auto& [start, patience] = *blocked;
+    try {
+      health_.check_members();
+      if (patience.check_interrupt != nullptr) patience.check_interrupt(start);
+      if (since(start) >= patience.timeout) health_.time_out_collective(patience.timeout);
+    } catch (const std::exception&) {
+      health_.fail(abandonment(roster_, "was interrupted"));  // Unless a departure has failed it already.
+    }
+  }
+  if (health_.failed()) hang_up();
+}
+
+// A rank that destroys the group says so itself; one whose process ends cannot.
+void Network::report_departed_neighbours() {
+  for (int rank : roster_.neighbours()) {
+    Report report{rank, health_.standing(rank)};
+    const bool ended = report.standing.gone() && report.standing.presence != Presence::kDestroyed;
+    if (ended && reported_.insert(rank).second) notify_all({Subject::kDeparture}, bytes_of(report));
+  }
+}
+
+void Network::hang_up() {
+  completions_.flush(kNoticeDelay);
+  wire_.cut();
+  const std::scoped_lock lock(mutex_);
+  heard_.notify_all();
+}
+
+void Network::close() {
+  watchdog_.stop();
+  hang_up();
+  listener_.join();
+  completions_.stop();
+}
+
+}  // namespace myext::net

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <set>
+
+#include "net/completions.h"
+#include "net/wire.h"
+#include "shm/health.h"
+#include "shm/postbox.h"
+
+namespace myext::net {
+
+// This rank's dealings with the ranks on other hosts: it carries their mail, and keeps `Health` informed.
+//
+// Everything but bulk data is a notice, which a listener thread takes from any rank. A watchdog thread does
+// for a wait inside Gloo what the wait loop does in shared memory.
+class Network final : public shm::FarRanks, public shm::FarMail {
+ public:
+  Network(shm::Health& health, shm::Postbox& postbox, c10::intrusive_ptr<c10d::Backend> gloo);
+  ~Network() override { close(); }
+  Network(const Network&) = delete;
+  Network& operator=(const Network&) = delete;
+
+  // Call it once `Health` and the mailbox know of this object.
+  void start();
+
+  // Transfers of one collective that are waited for together. Both sides must post them in the same order.
+  class Batch {
+   public:
+    explicit Batch(Network& network) : network_(network) {}
+    ~Batch();
+    Batch(const Batch&) = delete;
+    Batch& operator=(const Batch&) = delete;
+
+    void send(int peer, Bytes data);
+    void receive(int peer, Bytes data);
+    void wait(const shm::Patience& patience);
+
+   private:
+    Network& network_;
+    std::vector<Wire::Transfer> transfers_;
+  };
+
+  void announce(const Failure& failure) override;
+  Standings survey() override;
+
+  void post(int peer, const shm::Envelope& envelope, Bytes payload, Done done) override;
+  void send_bulk(int peer, uint64_t id, Bytes data, Done done) override;
+  void receive_bulk(int peer, uint64_t id, Bytes data, Done done) override;
+  void probe(int peer) override;
+
+  // Tells the other hosts that this process is about to end in good order.
+  void announce_exit();
+  void announce_departure();
+  void close();
+
+ private:
+  enum class Subject : uint8_t { kMail, kProbe, kFailure, kQuery, kStandings, kDeparture, kExit };
+  struct Header {
+    Subject subject;
+    Cause cause{};
+    uint32_t length = 0;
+    shm::Envelope envelope{};
+  };
+  struct Report {
+    int rank;
+    Standing standing;
+  };
+  struct Blocked {
+    Clock::time_point start;
+    shm::Patience patience;
+  };
+
+  void notify(int peer, Header header, std::span<const std::byte> payload, Done done = nullptr);
+  void notify_all(Header header, std::span<const std::byte> payload);
+  void track(Wire::Transfer transfer, Done done);
+  void listen();
+  void handle(int peer, const Header& header, Bytes payload);
+  void watch();
+  void report_departed_neighbours();
+  void set_blocked(std::optional<Blocked> blocked);
+  void note_lost(int peer);
+  void hang_up();
+
+  shm::Health& health_;
+  const Roster& roster_;
+  shm::Postbox& postbox_;
+  Wire wire_;
+  Completions completions_{wire_};
+
+  std::mutex survey_mutex_;
+  std::mutex mutex_;
+  std::condition_variable heard_;
+  std::optional<Blocked> blocked_;
+  std::map<int, std::vector<Report>> replies_;
+  std::set<int> probed_;
+  std::set<int> exiting_;
+  std::set<int> reported_;  // The watchdog's alone.
+
+  os::Service listener_;
+  os::Ticker watchdog_;
+};
+
+}  // namespace myext::net

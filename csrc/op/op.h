@@ -1,0 +1,65 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/bytes.h"
+#include "core/clock.h"
+#include "core/signature.h"
+#include "cpu/collectives.h"
+
+namespace myext {
+
+// The inputs or the outputs of a collective on this rank: no piece, one, or one for each rank.
+struct Side {
+  // A tensor for each piece, or a single one that is cut into them.
+  c10::SmallVector<at::Tensor, 1> tensors;
+  c10::SmallVector<int64_t, 8> counts;
+
+  bool empty() const { return tensors.empty(); }
+  bool is_cut() const { return tensors.size() < counts.size(); }
+  bool is_even() const;
+  int64_t total() const;
+  size_t bytes() const { return empty() ? 0 : total() * tensors.front().element_size(); }
+};
+
+struct Part {
+  Side in;
+  Side out;
+
+  const at::Tensor& any_tensor() const { return (in.empty() ? out : in).tensors.front(); }
+};
+
+// A c10d call as one plain value. A coalesced call has several parts, and a barrier has none.
+struct Op {
+  Signature signature;
+  c10::SmallVector<Part, 1> parts;
+  c10::Device device = c10::kCPU;
+  std::optional<Duration> timeout;
+  bool blocking = false;
+
+  // Refers to this object.
+  Call call() const;
+  // The larger of this rank's input and output.
+  uint64_t bytes() const;
+  std::vector<at::Tensor> inputs() const;
+  // What the call's Work returns: the outputs, or the inputs on a rank that has none.
+  std::vector<at::Tensor> results() const;
+};
+
+// A part's contiguous tensors as plain memory.
+class StepBuilder {
+ public:
+  // The step is valid until the next call. `factors` are those of PREMUL_SUM.
+  cpu::Step build(const Signature& signature, const Part& part, int ranks, const double* factors);
+
+ private:
+  std::vector<Bytes> inputs_;
+  std::vector<Bytes> outputs_;
+};
+
+}  // namespace myext

@@ -1,0 +1,101 @@
+"""Shows what a group has been doing."""
+
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import torch.distributed as dist
+
+if TYPE_CHECKING:
+    from torch_ext._C import Backend
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One call on a group."""
+
+    kind: str
+    """Such as "all_reduce" or "send"."""
+    description: str
+    """As in error messages: "all_reduce SUM float32[1024]"."""
+    sequence: int | None
+    """The collective's number in error messages; None for send, recv and calls handed to NCCL."""
+    bytes: int
+    """The larger of this rank's input and output."""
+    state: Literal["pending", "done", "failed", "delegated"]
+    """A call handed to NCCL is "delegated"."""
+
+
+@dataclass(frozen=True)
+class Total:
+    """All calls of one kind since the group was made."""
+
+    calls: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Host:
+    """Global ranks that share memory."""
+
+    name: str
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class GroupInfo:
+    """A snapshot of one group, as this rank sees it."""
+
+    hosts: tuple[Host, ...]
+    gpu_route: Literal["shared", "nccl", "host"] | None
+    """None before the group's first GPU collective."""
+    recent: tuple[Operation, ...]
+    """The last 128 operations that have started, oldest first."""
+    totals: dict[str, Total]
+    error: str | None
+    """Why the group has failed, if it has."""
+
+
+def group_info(group: dist.ProcessGroup | None = None) -> GroupInfo:
+    """Returns a myext group's placement, recent operations and totals. It does not communicate.
+
+    It may be called from another thread while a collective is blocked, and after the group has failed.
+
+    >>> import torch, torch.distributed as dist, torch_ext
+    >>> _ = torch_ext.ensure_process_group()
+    >>> group = dist.new_group()
+    >>> dist.all_reduce(torch.ones(4), group=group)
+    >>> info = torch_ext.group_info(group)
+    >>> info.recent[-1].description
+    'all_reduce SUM float32[4]'
+    >>> info.totals
+    {'all_reduce': Total(calls=1, bytes=16)}
+    """
+    if group is None:
+        group = dist.distributed_c10d._get_default_group()
+    backend = find_backend(group)
+    if backend is None:
+        raise ValueError('group_info needs a group that this rank is in, made with backend="myext"')
+    return GroupInfo(
+        hosts=tuple(Host(name, tuple(ranks)) for name, ranks in backend._hosts()),
+        gpu_route=backend._gpu_route(),
+        recent=tuple(
+            Operation(kind, description, sequence or None, size, state)
+            for kind, description, sequence, size, state in backend._recent_operations()
+        ),
+        totals={kind: Total(*total) for kind, total in backend._totals().items()},
+        error=backend._error(),
+    )
+
+
+def find_backend(group: object) -> "Backend | None":
+    """The myext backend that serves a group, if one does."""
+    native = sys.modules.get("torch_ext._C")
+    if native is None or not isinstance(group, dist.ProcessGroup):
+        return None
+    for device in group._device_types:
+        backend = group._get_backend(device)
+        backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
+        if isinstance(backend, native.Backend):
+            return backend  # type: ignore[no-any-return]
+    return None

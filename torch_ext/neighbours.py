@@ -1,0 +1,85 @@
+"""Finds the ranks that really share memory with this one, and hands their segment round.
+
+Each rank listens on a Unix socket with a random, abstract name. The lowest rank that it can reach there, and that
+is the same user, leads its host. No host name is trusted and no file is made.
+"""
+
+import contextlib
+import os
+import secrets
+import socket
+import struct
+from collections.abc import Iterable
+from datetime import timedelta
+from pathlib import Path
+
+_UCRED = struct.Struct("iII")
+
+
+def _is_same_user(connection: socket.socket) -> bool:
+    _pid, uid, _gid = _UCRED.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))
+    return bool(uid == os.geteuid())
+
+
+class Doorway(contextlib.ExitStack):
+    """This rank's sockets for one rendezvous. Leaving the context closes them."""
+
+    def __init__(self, timeout: timedelta) -> None:
+        super().__init__()
+        self._seconds = min(timeout.total_seconds(), 1e6)
+
+    def _socket(self) -> socket.socket:
+        made = socket.socket(socket.AF_UNIX)
+        made.settimeout(self._seconds)
+        return made
+
+    def listen(self) -> str:
+        """Returns the address to give to the other ranks."""
+        address = f"\0myext-{secrets.token_hex(16)}"
+        self._listener = self.enter_context(self._socket())
+        self._listener.bind(address)
+        self._listener.listen(socket.SOMAXCONN)
+        return address
+
+    def follow(self, candidates: Iterable[tuple[int, str]]) -> int | None:
+        """Connects to the first reachable of these ranks and addresses, and returns that rank."""
+        for rank, address in candidates:
+            with self._socket() as connection, contextlib.suppress(ConnectionRefusedError):
+                connection.connect(address)
+                if _is_same_user(connection):
+                    self._listener.close()
+                    self._leader = self.enter_context(connection.dup())
+                    return rank
+        return None
+
+    def hand_out(self, descriptor: int, followers: int) -> None:
+        while followers:
+            with self._listener.accept()[0] as connection:
+                if _is_same_user(connection):
+                    followers -= 1
+                    with contextlib.suppress(ConnectionError):  # That rank reports its own trouble.
+                        socket.send_fds(connection, [b"!"], [descriptor])
+
+    def receive(self) -> int:
+        with contextlib.suppress(ConnectionError):
+            message, descriptors, _flags, _address = socket.recv_fds(self._leader, 1, 1)
+            if descriptors:
+                os.set_inheritable(descriptors[0], False)
+                return descriptors[0]
+            if message:
+                raise OSError("cannot receive shared memory: too many open files")
+        raise OSError("got no shared memory from the host's first rank")
+
+
+def usable_cores(affinities: Iterable[Iterable[int]], quota: float) -> int:
+    """The cores that a host's ranks can keep busy between them."""
+    return max(1, int(min(len({core for cores in affinities for core in cores}), quota)))
+
+
+def cpu_quota() -> float:
+    """How many cores' worth of time the container allows."""
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return int(quota) / int(period)
+    except (OSError, ValueError):  # No limit reads "max".
+        return float(os.cpu_count() or 1)

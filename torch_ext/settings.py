@@ -1,0 +1,34 @@
+"""The environment variables that myext reads when it makes a group."""
+
+import os
+from dataclasses import dataclass
+
+CHECKS = ("host", "network", "all")
+GPU_ROUTES = ("auto", "shared", "nccl", "host")
+
+
+@dataclass(frozen=True)
+class Settings:
+    host_id: str
+    checks: str
+    gpu_route: str
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        return cls(
+            host_id=os.environ.get("MYEXT_HOST_ID", "").strip(),
+            checks=_choice("MYEXT_CHECKS", CHECKS, default="network"),
+            gpu_route=_choice("MYEXT_GPU_ROUTE", GPU_ROUTES, default="auto"),
+        )
+
+    def shared(self) -> dict[str, str]:
+        """The settings that all ranks must have alike."""
+        return {"MYEXT_CHECKS": self.checks, "MYEXT_GPU_ROUTE": self.gpu_route}
+
+
+def _choice(variable: str, choices: tuple[str, ...], default: str) -> str:
+    typed = os.environ.get(variable, "")
+    value = typed.strip().lower() or default
+    if value not in choices:
+        raise ValueError(f"{variable}={typed!r} is not one of {', '.join(choices)}")
+    return value
