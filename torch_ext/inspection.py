@@ -1,6 +1,8 @@
 """Shows what a group has been doing."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -86,6 +88,18 @@ def group_info(group: dist.ProcessGroup | None = None) -> GroupInfo:
         totals={kind: Total(*total) for kind, total in backend._totals().items()},
         error=backend._error(),
     )
+
+
+@contextlib.contextmanager
+def marking_calls_as_traced() -> Iterator[None]:
+    """Lets errors about this thread's collectives say that they came from inside torch.jit.trace."""
+    native = sys.modules.get("torch_ext._C")
+    before = native and native.set_inside_trace(True)
+    try:
+        yield
+    finally:
+        if native:
+            native.set_inside_trace(before)
 
 
 def find_backend(group: object) -> "Backend | None":

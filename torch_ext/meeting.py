@@ -18,9 +18,9 @@ def spell(global_ranks: Sequence[int]) -> str:
 class Meeting:
     """Rank 0 collects a value from each rank and publishes the list, which keeps the store's load linear.
 
-    A store may still hold the keys of an earlier group with the same name, after a destroy or a restart. So all
-    keys lie under a token that rank 0 draws, and a rank only believes a list that has its own nonce in it.
-    Waiting is by polling, which unlike `Store.wait` notices Ctrl-C and dead ranks.
+    A store may still hold the keys of an earlier group with the same name, after a destroy or a restart.
+    So all keys lie under a token that rank 0 draws, and a rank only believes a list that has its own nonce
+    in it. Waiting is by polling, which unlike `Store.wait` notices Ctrl-C and dead ranks.
     """
 
     def __init__(

@@ -1,7 +1,7 @@
 """Finds the ranks that really share memory with this one, and hands their segment round.
 
-Each rank listens on a Unix socket with a random, abstract name. The lowest rank that it can reach there, and that
-is the same user, leads its host. No host name is trusted and no file is made.
+Each rank listens on a Unix socket with a random, abstract name. The lowest rank that it can reach there,
+and that is the same user, leads its host. No host name is trusted and no file is made.
 """
 
 import contextlib

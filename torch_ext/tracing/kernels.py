@@ -3,7 +3,6 @@
 import functools
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch._C import Value
 from torch._ops import OpOverload
 from torch.library import Library
 
+from ..inspection import marking_calls_as_traced
 from . import graph, groups
 from .callers import is_counting, refuse_object_collective
 from .calls import FORM_OF_OP, finished_work, op_result, read_call, work_in
@@ -23,7 +23,7 @@ from .writes import hide_writes, record_writes
 
 def run_untraced(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The one place where a trace issues a collective: for real, unless a counter is tracing."""
-    with graph.paused(), answering_locally() if must_not_communicate() else nullcontext():
+    with graph.paused(), answering_locally() if must_not_communicate() else marking_calls_as_traced():
         return collective(*args, **kwargs)
 
 
