@@ -5,6 +5,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "binding/backend.h"
+#include "binding/lazy_views.h"
 #include "binding/null_backend.h"
 #include "binding/python_side.h"
 
@@ -66,6 +67,7 @@ c10::intrusive_ptr<Backend> attach(const Roster& roster, int descriptor, Duratio
 
 void define(py::module_& module) {
   py::module_::import("torch.distributed");  // Registers the base classes.
+  pass_lazy_views_through();
 
   py::class_<Roster>(module, "Roster", py::module_local())
       .def(py::init<std::string, int, std::vector<int>, std::vector<int>, std::vector<std::string>>());
