@@ -6,6 +6,7 @@ Every ``import torch`` runs it, so it imports nothing that torch has not loaded 
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import KeysView
 from typing import Any
 
@@ -13,13 +14,19 @@ BACKEND_NAME = "myext"
 
 
 class _Plugins(dict[str, Any]):
-    """torch's table of plug-ins, in which ours can be looked up but is not listed.
+    """torch's table of plug-ins, made to work for "device:backend" strings up to torch 2.13.
 
-    Up to 2.13, torch leaves a "cpu:gloo" group without a default backend as soon as ``keys()`` lists any
-    plug-in. Merely installing this package must not do that to other programs.
+    There a new group takes its default backend from the first of ``keys()``. Any plug-in leaves a "cpu:gloo"
+    group without one, no plug-in gives a "cpu:myext" group gloo, and only a lower-case name is ever matched.
+    So the answer has to depend on the group being made, which only the caller's frame tells.
     """
 
     def keys(self) -> KeysView[str]:  # type: ignore[override]
+        config: Any = sys._getframe(1).f_locals.get("backend_config")
+        if not hasattr(config, "device_backend_map"):
+            return super().keys()
+        if BACKEND_NAME in config.device_backend_map.values():
+            return {BACKEND_NAME: None}.keys()
         return {name: None for name in self if name != BACKEND_NAME.upper()}.keys()
 
 

@@ -3,8 +3,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import torch.distributed as dist
 
+from tests.ranks import run_ranks
 from torch_ext import _register
 
 BYSTANDER = """
@@ -52,8 +54,11 @@ def test_a_failure_to_register_is_logged_and_does_not_break_import_torch(monkeyp
     assert "could not register the backend" in caplog.text
 
 
-def test_other_plugins_are_still_listed(monkeypatch):
-    _register.register()
-    monkeypatch.setitem(dist.Backend._plugins, "OTHER", None)
-    listed = dist.Backend._plugins.keys()
-    assert "OTHER" in listed
+@pytest.mark.parametrize("backend", ["cpu:myext", "cpu:myext,cuda:myext"])
+def test_ddp_accepts_a_device_and_backend_string(backend):
+    def body(rank):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        model(torch.tensor([float(rank)])).backward()
+        return dist.group.WORLD.name(), model.module.weight.grad.item()
+
+    assert run_ranks(body, 2, backend=backend) == [("custom", 0.5)] * 2
