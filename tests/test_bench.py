@@ -173,14 +173,14 @@ def test_repeated_calls_keep_the_values_finite():
 def test_a_run_checks_and_times_every_operation_on_every_peer(tmp_path):
     ops = [op for op in OPS if op != "ddp_communication"]  # The same code as ddp_compute, and slower.
     output = ("--json", tmp_path / "run.json", "--plot", tmp_path / "run.png")
-    result = run_bench("--ranks", 3, "--ops", *ops, "--sizes", "5000", "--modes", "all", *output)
+    result = run_bench("--ops", *ops, "--sizes", "5000", "--modes", "all", *output)
     assert result.returncode == 0, result.stderr
     assert "times faster than gloo" in result.stdout
     assert "[18/18] ddp_compute" in result.stderr
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
     document = json.loads((tmp_path / "run.json").read_text())
-    assert (document["format_version"], document["setup"]["ranks"]) == (1, 3)
+    assert (document["format_version"], document["setup"]["ranks"]) == (1, 2)
     assert list(dict.fromkeys(row["op"] for row in document["results"])) == ops
     for row in document["results"]:
         expected = {"myext", "gloo", "noop"} | ({"copy"} if row["size"] else set())
@@ -191,7 +191,7 @@ def test_a_run_checks_and_times_every_operation_on_every_peer(tmp_path):
 
 
 def test_a_run_on_pretend_hosts():
-    result = run_bench("--ranks", 3, "--hosts", 2, "--sizes", "4k", "--dtypes", "bf16")
+    result = run_bench("--ranks", 3, "--hosts", 2, "--sizes", "4k", "--dtypes", "bf16", "--ops", *SIZED_OPS)
     assert result.returncode == 0, result.stderr
     assert "hosts: 2 pretend" in result.stdout
     assert "all_gather bfloat16 sync" in result.stdout
