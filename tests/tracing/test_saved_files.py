@@ -284,3 +284,21 @@ def test_a_literal_that_was_accumulated_into_is_refused():
 def test_onnx_export_is_refused():
     with torch_ext.dry_run(world_size=2), pytest.raises(RuntimeError, match="cannot be exported to ONNX"):
         torch.onnx.export(Calls(reduced), (torch.ones(1),), io.BytesIO(), dynamo=False)
+
+
+@on_both_backends
+def test_a_batch_of_sends_replays_whether_or_not_the_backend_coalesces(backend):
+    def trace(rank):
+        return saved(torch.jit.trace(Calls(CASES["batched_ring"]), sample(rank, 0)))
+
+    files = run_job(trace, 2)
+    results = run_job(lambda rank: loaded(files[rank])(sample(rank, 1)), 2, backend)
+    torch.testing.assert_close(results, [2 * sample(1, 1), 2 * sample(0, 1)])
+
+
+def test_a_sparse_all_reduce_replays():
+    def body(rank):
+        traced = torch.jit.trace(Calls(lambda x: reduced(x.relu().to_sparse()).to_dense()), sample(rank, 0))
+        return loaded(saved(traced))(sample(rank, 1))
+
+    torch.testing.assert_close(run_job(body, 2)[0], sample(0, 1).relu() + sample(1, 1).relu())
