@@ -39,10 +39,12 @@ def _create_backend(options: Any, backend_options: Any) -> Any:
 def register() -> None:
     """Makes "myext" a known backend name. Calling it again is harmless.
 
-    ``import torch`` does this by itself, unless ``TORCH_DEVICE_BACKEND_AUTOLOAD=0`` is set::
+    ``import torch`` does this by itself, unless ``TORCH_DEVICE_BACKEND_AUTOLOAD=0`` is set.
 
-        torch_ext.register()
-        torch.distributed.init_process_group("myext")
+    >>> import torch.distributed as dist, torch_ext
+    >>> torch_ext.register()
+    >>> "myext" in dist.Backend.backend_list
+    True
     """
     from torch.distributed import Backend
 
