@@ -4,15 +4,32 @@
 """
 
 import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # The redundant aliases mark these as public.
+    from torch_ext._register import register as register
+    from torch_ext.analysis import Collective as Collective
+    from torch_ext.analysis import Report as Report
+    from torch_ext.analysis import analyze as analyze
+    from torch_ext.analysis import dry_run as dry_run
+    from torch_ext.default_group import ensure_process_group as ensure_process_group
+    from torch_ext.inspection import group_info as group_info
+    from torch_ext.subgroups import HierarchicalModelAverager as HierarchicalModelAverager
+    from torch_ext.subgroups import new_subgroups as new_subgroups
+    from torch_ext.tracing import enable_tracing as enable_tracing
+    from torch_ext.tracing import trace_options as trace_options
 
 _MODULE_OF = {
     "Collective": "analysis",
+    "HierarchicalModelAverager": "subgroups",
     "Report": "analysis",
     "analyze": "analysis",
     "dry_run": "analysis",
     "enable_tracing": "tracing",
     "ensure_process_group": "default_group",
     "group_info": "inspection",
+    "new_subgroups": "subgroups",
+    "register": "_register",
     "trace_options": "tracing",
 }
 __all__ = sorted(_MODULE_OF)
