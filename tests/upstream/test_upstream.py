@@ -1,0 +1,36 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
+
+# Tests that no plug-in can pass, each with the words in which torch refuses.
+WITHHELD = {"test_ddp_logging_data_cpu": "'custom' != 'myext'"}  # ProcessGroup.name() knows only torch's own.
+if TORCH < (2, 14):  # dist.monitored_barrier compares the backend's name with "gloo".
+    for variant in ("gloo", "gloo_subgroup", "failure_order", "wait_all_ranks"):
+        WITHHELD[f"test_monitored_barrier_{variant}"] = "only implemented for GLOO"
+
+# Keeps a test from turning into a skip unnoticed. The suite differs between versions of torch.
+FEWEST_PASSES = {(2, 13): 119}
+FEWEST_PASSES_ELSEWHERE = 115
+
+
+@pytest.mark.timeout(1800)
+def test_torchs_own_suite_passes_except_for_what_it_withholds_from_plugins(tmp_path):
+    report = tmp_path / "report.json"
+    command = [sys.executable, "-m", "tests.upstream", "--world-size=3", f"--report={report}"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert report.exists(), result.stderr
+    verdicts = json.loads(report.read_text())
+
+    failures = {name: detail for name, (status, detail) in verdicts.items() if status == "failed"}
+    surprises = [f"=== {name}: {detail}" for name, detail in failures.items() if name not in WITHHELD]
+    assert not surprises, "\n".join(surprises)
+    for name, refusal in WITHHELD.items():
+        assert refusal in verdicts[name][1], f"{name} is no longer withheld in the same way"
+    passes = sum(status == "passed" for status, _ in verdicts.values())
+    assert passes >= FEWEST_PASSES.get(TORCH, FEWEST_PASSES_ELSEWHERE), result.stdout
