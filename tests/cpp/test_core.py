@@ -1,0 +1,59 @@
+"""Builds the torch-free core with the C++ tests in this folder, and runs each under the sanitizers."""
+
+import os
+import platform
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+HERE = Path(__file__).parent
+CSRC = HERE.parents[1] / "csrc"
+CORE = [path for folder in ("core", "os", "shm", "cpu") for path in sorted((CSRC / folder).glob("*.cpp"))]
+ALL_TESTS = sorted(HERE.glob("*_test.cpp"))
+# The kernels' tests have one thread.
+TESTS_OF = {
+    "thread": [path for path in ALL_TESTS if path.name != "kernels_test.cpp"],
+    "address,undefined": ALL_TESTS,
+}
+FLAGS = ["-std=c++20", "-O1", "-g1", "-ffp-contract=off", "-fno-sanitize-recover=all", "-pthread"]
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    def build(sanitizer, folder):
+        sources = [*CORE, *TESTS_OF[sanitizer], HERE / "main.cpp"]
+        (folder / "unit.cpp").write_text("".join(f'#include "{path}"\n' for path in sources))
+        command = [os.environ.get("CXX", "c++"), *FLAGS, f"-fsanitize={sanitizer}", f"-I{CSRC}"]
+        command += ["-isystem", Path(torch.__file__).parent / "include", "unit.cpp", "-o", "tests"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=500)
+        assert done.returncode == 0, done.stderr
+        return folder / "tests"
+
+    folders = [tmp_path_factory.mktemp("core") for _ in TESTS_OF]
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(TESTS_OF, pool.map(build, TESTS_OF, folders), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("sanitizer", "name"),
+    [
+        (sanitizer, name)
+        for sanitizer, paths in TESTS_OF.items()
+        for path in paths
+        for name in re.findall(r"^TEST\((\w+)\)", path.read_text(), re.MULTILINE)
+        if platform.machine() == "x86_64" or not name.startswith("x86_")
+    ],
+)
+def test_core(programs, sanitizer, name):
+    done = subprocess.run(
+        [programs[sanitizer], name],
+        env={**os.environ, "TSAN_OPTIONS": "halt_on_error=1", "UBSAN_OPTIONS": "print_stacktrace=1"},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,99 @@
+"""The device buffer of ranks that share a GPU."""
+
+import contextlib
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import torch_ext.backend
+from tests.collectives.forms import PRIMITIVES, Case, check
+from tests.jobs import on_every_rank
+from tests.placements import CUDA_SHARED, SHARED, SHARED_PAIR, placed
+from torch_ext.inspection import find_backend
+
+MIB = 2**20
+
+
+@contextlib.contextmanager
+def new_group():
+    group = dist.new_group()
+    yield group
+    dist.destroy_process_group(group)
+
+
+def device_bytes(group):
+    return find_backend(group)._device_bytes()
+
+
+def failing(method, when):
+    """Has the platform's allocate_shared or open_shared fail in the calls that `when` picks."""
+    real = getattr(torch_ext.backend.Platform, method)
+
+    def call(platform, device, argument):
+        if not when(argument):
+            return real(platform, device, argument)
+        return None if method == "open_shared" else (None, [""] * len(platform.global_ranks))
+
+    return mock.patch.object(torch_ext.backend.Platform, method, call)
+
+
+@placed(SHARED_PAIR, CUDA_SHARED)
+@on_every_rank
+def test_the_buffer_grows_on_need_up_to_its_bound_and_larger_tensors_go_in_chunks(job):
+    with new_group() as group:
+        sizes = [device_bytes(group)]
+        for count in (1, 4 * MIB, 1, 130 * MIB + 3):
+            pattern = torch.arange(251, dtype=torch.uint8, device=job.device).repeat(count // 251 + 1)[:count]
+            tensor = pattern + job.rank
+            dist.all_reduce(tensor, group=group)
+            assert torch.equal(tensor, pattern.mul_(2).add_(1))
+            sizes.append(device_bytes(group))
+        assert 0 == sizes[0] < sizes[1] < sizes[2] == sizes[3] < sizes[4] <= 256 * MIB
+
+
+@placed(SHARED, CUDA_SHARED)
+@on_every_rank
+def test_a_device_that_is_short_of_memory_gets_smaller_chunks(job):
+    with new_group() as group:
+        job.check_group(group)
+        smallest = device_bytes(group)
+        with failing("allocate_shared", lambda size: size > 3 * MIB):
+            check(job, *(Case(form, (400_001,)) for form in PRIMITIVES), group=group)
+        assert smallest <= device_bytes(group) <= smallest + 3 * MIB
+        assert torch_ext.group_info(group).gpu_route == "shared"
+
+
+@placed(SHARED, CUDA_SHARED)
+@pytest.mark.parametrize("method", ["allocate_shared", "open_shared"])
+@pytest.mark.parametrize("from_the_start", [True, False], ids=["at first", "when growing"])
+@on_every_rank
+def test_all_ranks_go_through_the_host_if_one_cannot_share(job, method, from_the_start):
+    culprit = 0 if method == "allocate_shared" else job.size - 1
+    with new_group() as group:
+        if not from_the_start:
+            job.check_group(group)
+        with failing(method, lambda _: job.rank == culprit):
+            check(job, *(Case(form, (100_000,)) for form in PRIMITIVES), group=group)
+        job.check_group(group)
+        assert torch_ext.group_info(group).gpu_route == ("host" if from_the_start else "shared")
+
+
+@placed(SHARED_PAIR, CUDA_SHARED)
+@on_every_rank
+def test_the_buffer_is_freed_with_its_group(job):
+    def in_use():
+        dist.barrier()
+        if not job.placement.cuda:
+            return Path("/proc/self/maps").read_text().count("memfd:device")
+        torch.cuda.ipc_collect()
+        return torch.cuda.memory_allocated() // MIB
+
+    before = in_use()
+    with new_group() as group:
+        job.check_group(group)
+        during = in_use()
+    assert in_use() <= before
+    assert during > before or job.rank != 0
