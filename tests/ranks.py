@@ -8,6 +8,7 @@ import tempfile
 import time
 import traceback
 from datetime import timedelta
+from pathlib import Path
 
 import cloudpickle
 import torch
@@ -17,6 +18,15 @@ import torch.distributed as dist
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "tests.ranks"])
 _store_url = None
+
+
+class RankExit(SystemExit):
+    """Raised in a casualty, ends its process normally and without destroying its groups."""
+
+
+def job_folder():
+    """In a rank: a folder that the job's ranks share, and that is removed when the job ends."""
+    return Path(_store_url.removeprefix("file://")).parent
 
 
 def init_group(rank, world_size, backend="myext", timeout=60, **options):
@@ -43,6 +53,8 @@ def _rank_main(pickled_body, rank, world_size, backend, group_timeout, environme
         if backend:
             init_group(rank, world_size, backend, group_timeout)
         pipe.send_bytes(cloudpickle.dumps((True, body(rank))))
+    except RankExit:
+        raise
     except BaseException:
         pipe.send_bytes(cloudpickle.dumps((False, traceback.format_exc())))
     pipe.recv_bytes()  # Outlive the peers' bodies, so that one rank's exit never unblocks another.
@@ -98,3 +110,17 @@ def run_ranks(body, world_size, *, backend="myext", env=None, casualties=(), gro
             for process in processes:
                 process.kill()
                 process.join()
+
+
+def run_placed(body, placement, *, env=None, group_timeout=600, timeout=40, **options):
+    """`run_ranks` on pretend hosts: in "aab", ranks 0 and 1 are on host a, and rank 2 is on host b.
+
+    The group's timeout lies beyond the job's, so that a fault which only the timeout reveals fails the test.
+    """
+
+    def environment(rank):
+        return {"MYEXT_HOST_ID": placement[rank], **(env(rank) if callable(env) else env or {})}
+
+    return run_ranks(
+        body, len(placement), env=environment, group_timeout=group_timeout, timeout=timeout, **options
+    )
