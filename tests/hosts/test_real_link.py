@@ -1,0 +1,125 @@
+"""Jobs whose hosts are network namespaces, with a link that can be measured, slowed and cut."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from expecttest import assert_expected_inline
+
+import torch_ext
+from tests.faults.jobs import await_marks, error_of, mark
+from tests.hosts import training
+from tests.hosts.namespaces import ADDRESSES, INTERFACE, linked_namespaces
+
+
+@pytest.fixture
+def link():
+    with linked_namespaces() as made:
+        yield made
+
+
+@contextlib.contextmanager
+def launched(command, env):
+    with subprocess.Popen(command, env=env) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()  # Unlike a kill, this lets torchrun end its ranks.
+
+
+def test_ddp_under_torchrun_matches_one_process(link, tmp_path):
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": INTERFACE, "MYEXT_HOST_ID": "", "OMP_NUM_THREADS": "1"}
+    with contextlib.ExitStack() as stack:
+        nodes = []
+        for node, host in enumerate(ADDRESSES):
+            flags = [
+                "--nnodes=2",
+                "--nproc-per-node=2",
+                f"--node-rank={node}",
+                f"--master-addr={ADDRESSES['a']}",
+            ]
+            torchrun = [sys.executable, "-m", "torch.distributed.run", *flags, training.__file__, tmp_path]
+            nodes.append(stack.enter_context(launched(link.command(host, *torchrun), env)))
+        assert [node.wait(240) for node in nodes] == [0, 0]
+
+    hosts, weights = zip(*(torch.load(tmp_path / f"{rank}.pt") for rank in range(4)), strict=True)
+    assert hosts == ([(0, 1), (2, 3)],) * 4
+    torch.testing.assert_close(weights[0], training.train(), rtol=1e-10, atol=1e-12)
+    torch.testing.assert_close(weights[1:], weights[:1] * 3, rtol=0, atol=0)
+
+
+def test_hosts_of_one_name_are_told_apart(link):
+    def body(rank):
+        total = torch.tensor([rank])
+        dist.all_reduce(total)
+        return total.item(), [(host.name, host.ranks) for host in torch_ext.group_info().hosts]
+
+    name = socket.gethostname()
+    assert link.run(body, "abbab") == [(10, [(name, (0, 3)), (name, (1, 2, 4))])] * 5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_all_reduce_sends_the_payload_once_each_way(link, dtype):
+    count = 4 << 20
+
+    def body(rank):
+        total = torch.ones(count, dtype=dtype)
+        dist.all_reduce(total)
+        return total.unique().tolist()
+
+    assert link.run(body, "aabb") == [[4]] * 4
+    for sent in link.bytes_each_way():
+        assert 1 <= sent / (count * dtype.itemsize) < 1.1, link.bytes_each_way()
+
+
+def test_a_cut_link_raises_at_the_timeout_and_names_the_other_host(link):
+    def body(rank):
+        dist.barrier()
+        mark(rank)
+        if rank == 0:
+            await_marks(1, 2, 3)
+            link.cut()
+            mark("cut")
+        await_marks("cut")
+        dist.group.WORLD.set_timeout(timedelta(seconds=1))
+        start = time.monotonic()
+        message = error_of(dist.all_reduce, torch.ones(4))
+        return start, re.sub(r"on host [^\s,]+", "on host H", message), time.monotonic()
+
+    starts, messages, ends = zip(*link.run(body, "aabb"), strict=True)
+    assert min(ends) - min(starts) >= 1
+    assert_expected_inline(
+        "\n".join(messages[::2]),
+        """\
+myext: rank 2 did not arrive within the timeout of 1 s for collective 2 of group "default" (ranks 0-3)
+  waiting in: all_reduce SUM float32[4]
+  rank 2: on host H, does not answer: it is stopped, or the network is cut
+myext: rank 0 did not arrive within the timeout of 1 s for collective 2 of group "default" (ranks 0-3)
+  waiting in: all_reduce SUM float32[4]
+  rank 0: on host H, does not answer: it is stopped, or the network is cut""",
+    )
+    assert messages[::2] == messages[1::2]
+
+
+@pytest.mark.parametrize("call", ["broadcast", "send"])
+def test_a_rank_that_is_done_may_leave_while_its_data_is_still_on_a_slow_link(link, call):
+    link.throttle("1mbit")
+
+    def body(rank):
+        tensor = torch.full((1 << 16,), rank + 1.0)
+        if call == "broadcast":
+            dist.broadcast(tensor, 0)
+        else:
+            (dist.recv if rank else dist.send)(tensor, 1 - rank)
+        dist.destroy_process_group()
+        return tensor.unique().tolist()
+
+    assert link.run(body, "ab") == [[1], [1]]
