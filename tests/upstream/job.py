@@ -89,7 +89,8 @@ def rank_main(case, backend, rank, folder, pipe):
     except Exception as error:
         traceback.print_exc()
         pipe.send(Verdict("failed", f"{type(error).__name__}: {' '.join(str(error).split())}"))
-    signal.pause()  # A rank that left now could fail its peers, and hide the first cause.
+    # Wait to be killed: a rank that left now could fail its peers, and hide the first cause.
+    multiprocessing.parent_process().join()
 
 
 def run_test(case, backend, rank, folder):

@@ -1,4 +1,6 @@
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -19,18 +21,26 @@ FEWEST_PASSES = {(2, 13): 119}
 FEWEST_PASSES_ELSEWHERE = 115
 
 
+def run_suite(report):
+    """Returns each test's status and detail, by name."""
+    command = [sys.executable, "-m", "tests.upstream", "--world-size=3", f"--report={report}"]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], start_new_session=True) as runner:
+        try:
+            runner.wait()
+        except BaseException:  # A timeout or Ctrl-C must not leave ranks behind.
+            os.killpg(runner.pid, signal.SIGKILL)
+            raise
+    assert report.exists(), f"the runner ended with status {runner.returncode}"
+    return json.loads(report.read_text())
+
+
 @pytest.mark.timeout(1800)
 def test_torchs_own_suite_passes_except_for_what_it_withholds_from_plugins(tmp_path):
-    report = tmp_path / "report.json"
-    command = [sys.executable, "-m", "tests.upstream", "--world-size=3", f"--report={report}"]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert report.exists(), result.stderr
-    verdicts = json.loads(report.read_text())
-
+    verdicts = run_suite(tmp_path / "report.json")
     failures = {name: detail for name, (status, detail) in verdicts.items() if status == "failed"}
     surprises = [f"=== {name}: {detail}" for name, detail in failures.items() if name not in WITHHELD]
     assert not surprises, "\n".join(surprises)
     for name, refusal in WITHHELD.items():
         assert refusal in verdicts[name][1], f"{name} is no longer withheld in the same way"
     passes = sum(status == "passed" for status, _ in verdicts.values())
-    assert passes >= FEWEST_PASSES.get(TORCH, FEWEST_PASSES_ELSEWHERE), result.stdout
+    assert passes >= FEWEST_PASSES.get(TORCH, FEWEST_PASSES_ELSEWHERE)
