@@ -59,9 +59,9 @@ def create_group(
     meeting = Meeting(store, name, rank, global_ranks, timeout, _departure_test())
     with Doorway(timeout) as doorway:
         backend, spans_hosts = _Rendezvous(meeting, doorway, nccl_options).run()
-    meeting.adjourn()
     if spans_hosts:
-        backend._connect(create_gloo(meeting.private_store("gloo"), rank, len(global_ranks), timeout))
+        backend._connect(create_gloo(meeting))
+    meeting.adjourn()
     _prepare_process(os.getpid())
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         _native.load().watch_sigint()

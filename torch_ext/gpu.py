@@ -1,9 +1,11 @@
 """The GPU services that torch offers only in Python, and the choice of route. The C++ router calls these."""
 
 import base64
+import contextlib
 import json
+import os
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any
@@ -44,6 +46,18 @@ def choose_route(locations: Sequence[Location], setting: str) -> str:
     if has_nccl and len(gpus) == len(locations):
         return "nccl"
     return "shared" if on_one_gpu else "host"
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 @dataclass
@@ -91,13 +105,25 @@ class Platform:
             return None
         return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
 
+    def collect_shared(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.ipc_collect()
+
     def create_nccl(self) -> Any:
         nccl = dist.ProcessGroupNCCL
         options = self.nccl_options if isinstance(self.nccl_options, nccl.Options) else nccl.Options()
         options._timeout = self.timeout
         options.global_ranks_in_group = list(self.global_ranks)
         options.group_name = self.name  # type: ignore[assignment]
-        return nccl(self.store, self.rank, len(self.global_ranks), options)
+        # By default NCCL's watchdog ends the process on an error, after a minute's wait for a dump. We raise.
+        variables = {
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
+            "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": os.environ.get(
+                "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "250"
+            ),
+        }
+        with _environment(variables):
+            return nccl(self.store, self.rank, len(self.global_ranks), options)
 
     def is_capturing(self, device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+_SECONDS_BETWEEN_CHECKS = 0.2
+
 
 def spell(global_ranks: Sequence[int]) -> str:
     """Returns "rank 2" or "ranks 0, 1"."""
@@ -115,10 +117,11 @@ class Meeting:
         return entries
 
     def _poll(self, done: Callable[[], bool]) -> None:
-        start = time.monotonic()
+        start, checks = time.monotonic(), 0
         while not done():
             waited = time.monotonic() - start
-            if waited > 0.1:
+            if waited > (checks + 1) * _SECONDS_BETWEEN_CHECKS:
+                checks += 1
                 self._check_peers(done, timed_out=waited > self.timeout.total_seconds())
             time.sleep(min(waited / 8, 0.05))
 

@@ -3,21 +3,62 @@
 import contextlib
 import os
 import stat
-from datetime import timedelta
+from collections.abc import Iterator
+from typing import Any
 
 import torch.distributed as dist
+
+from torch_ext.meeting import Meeting
 
 # Gloo's sockets, as (descriptor, inode).
 _connections: set[tuple[int, int]] = set()
 
 
-def create_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> "dist.ProcessGroupGloo":
+def create_gloo(meeting: Meeting) -> "dist.ProcessGroupGloo":
+    """Connects all ranks. What can be checked is checked first: Gloo waits in vain for a rank that fails."""
+    size = len(meeting.global_ranks)
+    options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[call-arg]
+    options._timeout = meeting.timeout
+    options._threads = 1  # They serve Gloo's own collectives, which go unused.
+    groups = []
+
+    def prepare() -> None:
+        options._devices = _create_devices()
+        _require_descriptors(size * len(options._devices) + 4)
+
+    def connect() -> None:
+        groups.append(dist.ProcessGroupGloo(meeting.private_store("gloo"), meeting.rank, size, options))
+
+    with _noting_new_sockets():
+        meeting.gather(prepare)
+        meeting.gather(connect)
+    return groups[0]
+
+
+def _create_devices() -> list[Any]:
+    gloo: Any = dist.ProcessGroupGloo
+    interfaces = [
+        name.strip() for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name.strip()
+    ]
+    try:
+        return [gloo.create_device(interface=name) for name in interfaces] or [gloo.create_default_device()]
+    except RuntimeError as error:
+        raise OSError(f"Gloo cannot listen (GLOO_SOCKET_IFNAME={','.join(interfaces)}): {error}") from error
+
+
+def _require_descriptors(count: int) -> None:
+    with contextlib.ExitStack() as files:
+        for _ in range(count):
+            files.enter_context(open(os.devnull, "rb", buffering=0))
+
+
+@contextlib.contextmanager
+def _noting_new_sockets() -> Iterator[None]:
     before = _open_sockets()
-    gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+    yield
     after = _open_sockets()
     _connections.intersection_update(after)
     _connections.update(after - before)
-    return gloo
 
 
 def _open_sockets() -> set[tuple[int, int]]:

@@ -167,7 +167,7 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_
   c10d::BarrierOptions blocking = options;
   blocking.asyncOp = false;
   if (options.timeout == Duration::zero()) blocking.timeout = 1ms;  // Here zero does not mean "the group's".
-  barrier(blocking);
+  run(Kind::kBarrier, blocking, [](Lowering& call) { call.monitored(); });
 }
 
 WorkPtr Backend::send(Tensors& tensors, int destination, int tag) {
@@ -238,8 +238,13 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   }
   const auto place = std::ranges::find(ranks, getRank());
   if (place == ranks.end()) return nullptr;
-  return create_group_in_python(store, options->group_name, static_cast<int>(place - ranks.begin()),
-                                global_ranks, options->timeout);
+  auto child = create_group_in_python(store, options->group_name, static_cast<int>(place - ranks.begin()),
+                                      global_ranks, options->timeout);
+  // torch connects other groups eagerly when a device is bound, but not these.
+  if (live->router().route() != gpu::Route::kUndecided) {
+    dynamic_cast<Backend&>(*child).group()->choose_gpu_route(live->router().device());
+  }
+  return child;
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {

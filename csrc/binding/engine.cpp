@@ -127,7 +127,7 @@ void Engine::await_gpu_work() {
   if (shared == nullptr && nccl == nullptr) return;
   // Polls, so that a dead peer or Ctrl-C still ends the wait.
   const Clock::time_point start = Clock::now();
-  while (shared != nullptr ? !shared->idle() : !nccl->idle()) {
+  while (shared != nullptr ? !shared->idle() : nccl->collectives_pending()) {
     health_.throw_if_failed();
     if (patience_.check_interrupt != nullptr) patience_.check_interrupt(start);
     if (since(start) >= patience_.timeout) throw health_.time_out_collective(patience_.timeout);

@@ -11,6 +11,9 @@
 namespace myext {
 namespace {
 
+// How long the end of a group waits for peers that show no progress.
+constexpr Duration kGrace = 2s;
+
 cpu::Tuning tuning_for(const GroupSetup& setup) {
   const bool crowded = setup.job_ranks > setup.cores;
   const bool threaded = setup.cores >= 2 * setup.job_ranks;
@@ -60,16 +63,23 @@ Group::Group(GroupSetup setup, int descriptor, std::unique_ptr<gpu::Platform> pl
       queue_([this](Job& job, bool helping) { return execute(job.op, helping, &job.inputs_ready); }) {}
 
 void Group::connect(c10::intrusive_ptr<c10d::Backend> gloo) {
-  network_ = std::make_unique<net::Network>(health_, mailbox_.postbox(), std::move(gloo));
+  const bool compare_hosts = setup_.checks != Checks::kHost;
+  network_ = std::make_unique<net::Network>(health_, mailbox_.postbox(), std::move(gloo), compare_hosts);
   health_.connect(network_.get());
   mailbox_.connect(network_.get());
-  engine_.span_hosts(*network_, setup_.checks != Checks::kHost);
+  engine_.span_hosts(*network_, compare_hosts);
   network_->start();
 }
 
 void Group::set_timeout(Duration timeout) {
   timeout_ = timeout;
   if (gpu::NcclRoute* route = router().nccl()) route->nccl().setTimeout(timeout);
+}
+
+bool Group::has_left(int rank) {
+  // Other ranks are reported by their neighbours.
+  if (!roster().is_neighbour(rank) && roster().seat_of(rank) == 0) network_->probe(rank);
+  return health_.standing(rank).gone();
 }
 
 void Group::admit(Op& op) {
@@ -155,7 +165,7 @@ Queue::Outcome Group::execute(Op& op, bool on_caller, const gpu::StreamMark* inp
     // Beside the user's computation, more threads would only take cores from it.
     const int threads = on_caller ? std::min(at::get_num_threads(), setup_.cores / setup_.job_ranks) : 1;
     std::optional<gpu::Fork> aside;
-    if (inputs_ready != nullptr) aside.emplace(op.device, *inputs_ready);
+    if (inputs_ready != nullptr) aside.emplace(job_stream_.on(op.device), *inputs_ready);
     engine_.run(op, patience(op.timeout, on_caller), threads);
     if (aside) gpu::finish_current_stream(op.device);
   } catch (const std::exception&) {
@@ -168,21 +178,20 @@ Queue::Outcome Group::execute(Op& op, bool on_caller, const gpu::StreamMark* inp
 }
 
 Queue::Outcome Group::fail_with_current_exception(Kind kind) {
-  const auto fail = [&](const char* what, const std::string& details = "") {
-    return as_backend_error(health_.fail(abandonment(roster(), what + std::string(name_of(kind)), details)));
-  };
+  const auto fail = [&](const Failure& failure) { return as_backend_error(health_.fail(failure)); };
+  const std::string failed = std::string("failed during ") + name_of(kind);
   try {
     throw;
   } catch (const Failure& failure) {
-    return {as_backend_error(health_.fail(failure)), nullptr};
+    return {fail(failure), nullptr};
   } catch (const pybind11::error_already_set&) {
-    return {fail("was interrupted during "), std::current_exception()};
+    return {fail(interruption(roster(), kind)), std::current_exception()};
   } catch (const Interrupted&) {
-    return {fail("was interrupted during "), nullptr};
+    return {fail(interruption(roster(), kind)), nullptr};
   } catch (const c10::Error& error) {
-    return {fail("failed during ", error.what_without_backtrace()), nullptr};
+    return {fail(abandonment(roster(), failed, error.what_without_backtrace())), nullptr};
   } catch (const std::exception& error) {
-    return {fail("failed during ", error.what()), nullptr};
+    return {fail(abandonment(roster(), failed, error.what())), nullptr};
   }
 }
 
@@ -215,19 +224,23 @@ void Group::await(Job& job, std::optional<Duration> timeout) {
 void Group::abort(const std::string& what) { health_.fail(abandonment(roster(), what)); }
 
 void Group::drain() {
-  constexpr Duration kGrace = 2s;
   mailbox_.cancel_receives(abandonment(roster(), "ended with a recv pending"));
-  const auto idle = [this] {
-    gpu::NcclRoute* nccl = router().nccl();
-    return (queue_.idle() || queue_.has_turn()) && mailbox_.idle() &&
-           (!nccl || health_.failed() || nccl->idle());
+  const auto nccl = [this] { return health_.failed() ? nullptr : router().nccl(); };
+  // On NCCL even a blocking call is only enqueued, so it gets the timeout that it would have had here.
+  const auto owes_peers = [&] {
+    return nccl() != nullptr &&
+           (router().nccl()->collectives_pending() || router().nccl()->messages_pending(Kind::kSend));
+  };
+  const auto idle = [&] {
+    return (queue_.idle() || queue_.has_turn()) && mailbox_.idle() && !owes_peers() &&
+           (nccl() == nullptr || !router().nccl()->messages_pending(Kind::kRecv));
   };
   const auto await_idle = [&] {
     uint64_t progress = 0;
     for (auto last_progress = Clock::now(); !idle(); std::this_thread::sleep_for(1ms)) {
       const uint64_t now = engine_.rounds() + mailbox_.progress();
       if (std::exchange(progress, now) != now) last_progress = Clock::now();
-      if (since(last_progress) >= kGrace) return false;
+      if (since(last_progress) >= (owes_peers() ? timeout() : kGrace)) return false;
     }
     return true;
   };
@@ -240,10 +253,25 @@ void Group::prepare_for_exit() {
   const bool was_busy = !queue_.idle() || !mailbox_.idle();
   health_.declare(Presence::kExited);
   drain();
+  if (gpu::NcclRoute* nccl = router().nccl()) nccl->stop_watching();
+  if (gpu::SharedDevice* shared = router().shared()) shared->finish();
   if (network_) network_->announce_exit();
   // A daemon thread that we have released must be back in Python before that finalises, or the process
   // aborts.
   if (was_busy) std::this_thread::sleep_for(2 * kTick);
+}
+
+// The peers let go of the memory before they leave, and its owner after they have left.
+void Group::release_shared_device(gpu::SharedDevice& shared) {
+  mailbox_.close();
+  if (roster().seat() == 0) {
+    health_.leave();
+    const auto gone = [this](int rank) { return health_.standing(rank).gone(); };
+    const Clock::time_point start = Clock::now();
+    while (!std::ranges::all_of(roster().neighbours(), gone) && since(start) < kGrace)
+      std::this_thread::sleep_for(1ms);
+  }
+  shared.release();
 }
 
 void Group::close() {
@@ -252,7 +280,7 @@ void Group::close() {
   queue_.close();
   queue_.abandon(as_backend_error(abandonment(roster(), "destroyed the group with operations pending")));
   if (gpu::NcclRoute* nccl = router().nccl()) nccl->close();
-  if (gpu::SharedDevice* shared = router().shared()) shared->finish();
+  if (gpu::SharedDevice* shared = router().shared()) release_shared_device(*shared);
   health_.leave();
   if (network_) {
     network_->announce_departure();

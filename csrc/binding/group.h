@@ -42,6 +42,8 @@ class Group : public std::enable_shared_from_this<Group> {
   gpu::Router& router() { return engine_.router(); }
   Duration timeout() const { return timeout_; }
   void set_timeout(Duration timeout);
+  // For a rank on another host, the answer may only be known when asked again.
+  bool has_left(int rank);
 
   // Null if a blocking call is done.
   c10::intrusive_ptr<c10d::Work> collective(Op&& op);
@@ -64,6 +66,7 @@ class Group : public std::enable_shared_from_this<Group> {
   class MessageWork;
 
   void admit(Op& op);
+  void release_shared_device(gpu::SharedDevice& shared);
   void refuse_capture(const Op& op);
   c10::intrusive_ptr<c10d::Work> enqueue(Op&& op);
   shm::Patience patience(std::optional<Duration> timeout, bool on_caller) const;
@@ -82,6 +85,8 @@ class Group : public std::enable_shared_from_this<Group> {
   History history_;
   shm::Mailbox mailbox_;
   std::unique_ptr<net::Network> network_;
+  gpu::SideStream job_stream_;
+  gpu::SideStream message_stream_;
   Engine engine_;
   Queue queue_;
 };

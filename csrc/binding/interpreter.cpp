@@ -12,9 +12,20 @@
 namespace myext::interpreter {
 namespace {
 
-// The last SIGINT that we asked the main thread about, and the last that it is known to have seen.
-std::atomic<Clock::time_point> asked{};
-std::atomic<Clock::time_point> answered{};
+// When the SIGINT came that the main thread has yet to see.
+std::atomic<Clock::time_point> unanswered_since{Clock::time_point::max()};
+
+// A pending call runs as soon as the main thread executes Python again. CPython adds one from its own signal
+// handler too; the lock that this takes is only held while one is pending, and then we add none.
+void on_sigint() {
+  auto none = Clock::time_point::max();
+  if (Py_IsInitialized() == 0 || !unanswered_since.compare_exchange_strong(none, Clock::now())) return;
+  const auto answer = [](void*) {
+    unanswered_since = Clock::time_point::max();
+    return 0;
+  };
+  if (Py_AddPendingCall(answer, nullptr) != 0) answer(nullptr);
+}
 
 }  // namespace
 
@@ -25,19 +36,11 @@ void run_signal_handlers(Clock::time_point wait_start) {
   if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
 }
 
+void watch_sigint() { os::observe_sigint(on_sigint); }
+
 void check_unanswered_interrupt(Clock::time_point wait_start) {
   constexpr Duration kTimeToAnswer = 400ms;
-  const Clock::time_point sigint = os::last_sigint();
-  if (sigint < wait_start || answered.load() >= sigint || Py_IsInitialized() == 0) return;
-  if (asked.exchange(sigint) != sigint) {
-    const auto answer = [](void*) {
-      answered = asked.load();
-      return 0;
-    };
-    Py_AddPendingCall(answer, nullptr);  // Runs as soon as the main thread executes Python again.
-  } else if (since(sigint) >= kTimeToAnswer) {
-    throw Interrupted();
-  }
+  if (since(std::max(wait_start, unanswered_since.load())) >= kTimeToAnswer) throw Interrupted();
 }
 
 }  // namespace myext::interpreter

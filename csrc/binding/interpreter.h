@@ -27,5 +27,7 @@ void run_signal_handlers(Clock::time_point wait_start);
 // For a helper thread. The main thread may be blocked on a future, as in DDP's backward pass, where Python
 // cannot raise KeyboardInterrupt. Throws `Interrupted` if it has left a Ctrl-C unanswered for a while.
 void check_unanswered_interrupt(Clock::time_point wait_start);
+// Makes that possible. Only for when SIGINT has Python's default handler.
+void watch_sigint();
 
 }  // namespace myext::interpreter

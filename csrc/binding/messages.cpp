@@ -22,8 +22,8 @@ class Group::MessageWork final : public Work {
 
   // A message may be posted long before it is wanted, so its timeout starts when somebody asks for it.
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    constexpr std::chrono::years kNever{100};
-    if (message_->timeout < kNever) message_->expiry = Clock::now() + message_->timeout;
+    auto never = Clock::time_point::max();
+    message_->wanted_since.compare_exchange_strong(never, Clock::now());
     return Work::getFuture();
   }
 
@@ -51,7 +51,7 @@ c10::intrusive_ptr<c10d::Work> Group::message(Op&& op, int tag) {
   const auto message = std::make_shared<shm::Message>();
   message->signature = op.signature;
   message->tag = tag;
-  message->timeout = timeout_;
+  message->patience = patience(std::nullopt, false);
   c10::Device device = c10::kCPU;
   if (op.signature.on_gpu) {
     refuse_capture(op);
@@ -72,9 +72,10 @@ c10::intrusive_ptr<c10d::Work> Group::message(Op&& op, int tag) {
   const uint64_t ticket = history_.open(op.signature, 0, op.bytes());
   message->on_end = [this, work, tensor, ticket, staging = std::move(staging), device = op.device](
                         const shm::Message& ended, std::exception_ptr error) {
+    const gpu::OnDevice on_device(device);
     try {
       if (error) std::rethrow_exception(error);
-      const c10::OptionalStreamGuard aside(gpu::side_stream(device));
+      const c10::OptionalStreamGuard aside(message_stream_.on(device));
       staging.write_back();
       gpu::finish_current_stream(device);
     } catch (const Failure& failure) {

@@ -5,6 +5,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "binding/backend.h"
+#include "binding/interpreter.h"
 #include "binding/lazy_views.h"
 #include "binding/null_backend.h"
 #include "binding/python_side.h"
@@ -85,8 +86,7 @@ void define(py::module_& module) {
            [](Backend& backend, c10::intrusive_ptr<c10d::Backend> gloo) {
              backend.group()->connect(std::move(gloo));
            })
-      .def("_has_left",
-           [](const Backend& backend, int rank) { return backend.group()->health().standing(rank).gone(); })
+      .def("_has_left", [](const Backend& backend, int rank) { return backend.group()->has_left(rank); })
       .def("_recent_operations", &recent_operations)
       .def("_totals", &totals)
       .def("_hosts", &hosts)
@@ -112,7 +112,7 @@ void define(py::module_& module) {
              [](int seats) { return os::Segment::create_file(shm::Layout::bytes_for(seats)); });
   module.def("vector_width", [] { return cpu::name_of(cpu::vector_width()); });
   module.def("set_inside_trace", [](bool inside) { return std::exchange(inside_trace, inside); });
-  module.def("watch_sigint", &os::watch_sigint);
+  module.def("watch_sigint", &interpreter::watch_sigint);
   module.def("prepare_for_exit", &Backend::prepare_for_exit, NoGil());
 }
 

@@ -40,6 +40,10 @@ class PythonPlatform final : public gpu::Platform {
     return call<std::optional<at::Tensor>>("open_shared", device, ticket).value_or(at::Tensor());
   }
 
+  void collect_shared() override {
+    if (Py_IsInitialized() != 0) call<void>("collect_shared");
+  }
+
   c10::intrusive_ptr<c10d::Backend> create_nccl() override {
     return call<c10::intrusive_ptr<c10d::Backend>>("create_nccl");
   }

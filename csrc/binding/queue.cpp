@@ -48,6 +48,7 @@ void Queue::run_job(std::unique_lock<std::mutex>& lock, c10::intrusive_ptr<Job> 
   {
     const Turn turn(*this);
     lock.unlock();
+    const gpu::OnDevice on_device(job->op.device);
     outcome = run_(*job, helping);
     lock.lock();
     callbacks_since_ = Clock::now();

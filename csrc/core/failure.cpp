@@ -143,7 +143,15 @@ Failure timeout(const Roster& roster, const Activity& activity, Duration limit, 
        << " did not arrive within the timeout of " << std::chrono::duration<double>(limit).count()
        << " s for " << place_of(roster, activity) << waiting_line(roster, activity) << rows.table(roster)
        << tracing_hint(roster, traced);
+  if (activity.signature.monitored && !ranks.empty()) {  // In gloo's words too, which callers search for.
+    text << "\nR" << roster.spell(roster.rank()).substr(1) << " timed out in monitoredBarrier. R"
+         << roster.spell(ranks).substr(1) << " failed to pass monitoredBarrier.";
+  }
   return {Cause::kTimeout, text.str()};
+}
+
+Failure interruption(const Roster& roster, Kind kind) {
+  return abandonment(roster, std::string("was interrupted during ") + name_of(kind));
 }
 
 Failure abandonment(const Roster& roster, const std::string& what, const std::string& details) {

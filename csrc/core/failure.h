@@ -65,7 +65,8 @@ Failure wrong_receive(const Roster& roster, const Signature& sent, const Signatu
 Failure departure(const Roster& roster, const Activity& activity, int rank, const Standing& standing);
 // `missing` are the ranks that hold `activity` up.
 Failure timeout(const Roster& roster, const Activity& activity, Duration limit, const Standings& missing);
-// This rank gave up on the group: `what` is a predicate such as "was interrupted".
+Failure interruption(const Roster& roster, Kind kind);
+// This rank gave up on the group: `what` is a predicate such as "called abort".
 Failure abandonment(const Roster& roster, const std::string& what, const std::string& details = "");
 
 }  // namespace myext

@@ -39,6 +39,7 @@ struct Signature {
   DType dtype = DType::Byte;
   uint8_t on_gpu : 1 = 0;
   uint8_t traced : 1 = 0;
+  uint8_t monitored : 1 = 0;
   uint8_t disputed : 1 = 0;  // Set by `merge`.
   int32_t root = kNoRank;    // The peer, in send and recv.
   uint64_t count = 0;        // Elements; per rank where the ranks' pieces are equal.

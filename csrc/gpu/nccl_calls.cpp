@@ -53,7 +53,7 @@ std::vector<Tensors> list_if_any(const Side& side) {
 template <class Options>
 Options NcclCalls::options() const {
   Options options;
-  options.asyncOp = asynchronous_;
+  options.asyncOp = false;
   if constexpr (requires { options.rootRank; }) options.rootRank = signature_.root;
   if constexpr (requires { options.reduceOp; }) {
     const ReduceKind kind =
@@ -61,28 +61,6 @@ Options NcclCalls::options() const {
     options.reduceOp = static_cast<c10d::ReduceOp::RedOpType>(static_cast<int>(kind) - 1);
   }
   return options;
-}
-
-bool NcclCalls::is_native() const {
-  if (op_.parts.size() != 1) return false;
-  const Part& part = op_.parts.front();
-  const bool reduces =
-      nccl_reduces(signature_.dtype, signature_.reduce) && signature_.reduce != ReduceKind::kPremulSum;
-  switch (signature_.kind) {
-    case Kind::kAllReduce:
-      return reduces;
-    case Kind::kReduceScatter:
-      return reduces && part.in.is_cut();
-    case Kind::kAllGather:
-      return is_nccl_dtype(signature_.dtype) && part.out.is_cut();
-    default:
-      return false;
-  }
-}
-
-c10::intrusive_ptr<c10d::Work> NcclCalls::start() {
-  asynchronous_ = true;
-  return signature_.reduce == ReduceKind::kNone ? move(op_.parts.front()) : reduce(op_.parts.front());
 }
 
 void NcclCalls::run() {
@@ -99,9 +77,8 @@ void NcclCalls::run() {
 
 c10::intrusive_ptr<c10d::Work> NcclCalls::move(const Part& part) {
   if (signature_.kind == Kind::kAllGather && part.out.is_cut()) {
-    const bool as_is = is_nccl_dtype(part.any_tensor().scalar_type());
-    at::Tensor output = as_is ? part.out.tensors[0] : movable(part.out.tensors[0]);
-    at::Tensor input = as_is ? part.in.tensors[0] : movable(part.in.tensors[0]);
+    at::Tensor output = movable(part.out.tensors[0]);
+    at::Tensor input = movable(part.in.tensors[0]);
     return nccl_._allgather_base(output, input, options<c10d::AllgatherOptions>());
   }
   Tensors inputs = movable_pieces(part.in);

@@ -14,10 +14,8 @@ class NcclCalls {
  public:
   NcclCalls(c10d::Backend& nccl, const Op& op) : nccl_(nccl), op_(op), signature_(op.signature) {}
 
-  // Whether the Op is one NCCL call on the tensors as they are, so that NCCL's own Work can stand for it.
-  bool is_native() const;
-  // For a native Op, a send or a recv: runs it on NCCL's own stream.
-  c10::intrusive_ptr<c10d::Work> start();
+  // For a send or a recv: runs it on NCCL's own stream. Null within a batch.
+  c10::intrusive_ptr<c10d::Work> post() { return move(op_.parts.front()); }
   // For any collective: runs it on the current stream.
   void run();
 
@@ -31,7 +29,6 @@ class NcclCalls {
   c10d::Backend& nccl_;
   const Op& op_;
   const Signature& signature_;
-  bool asynchronous_ = false;
 };
 
 }  // namespace myext::gpu

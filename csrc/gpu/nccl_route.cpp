@@ -9,9 +9,9 @@ namespace {
 // Work that is fully enqueued on the current stream when this is made.
 class EnqueuedWork final : public c10d::Work {
  public:
-  EnqueuedWork(std::vector<at::Tensor> results, c10::Device device, int peer)
+  EnqueuedWork(std::vector<at::Tensor> results, c10::Device device)
       : results_(std::move(results)),
-        peer_(peer),
+
         future_(c10::make_intrusive<c10::ivalue::Future>(
             c10::ListType::ofTensors(), device.is_cpu() ? std::vector<c10::Device>{} : std::vector{device})) {
     end_.set(device);
@@ -19,7 +19,7 @@ class EnqueuedWork final : public c10d::Work {
   }
 
   bool isCompleted() override { return end_.passed(); }
-  int sourceRank() const override { return peer_; }
+
   std::vector<at::Tensor> result() override { return results_; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
   void synchronize() override { future_->wait(); }  // Orders the current stream; the host does not block.
@@ -30,18 +30,19 @@ class EnqueuedWork final : public c10d::Work {
 
  private:
   std::vector<at::Tensor> results_;
-  int peer_;
+
   StreamMark end_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
 };
 
-void lend_tensors_to_current_stream(const Op& op, const Staging& staging) {
+void lend_tensors_to_current_stream(const Op& op) {
   for (const Part& part : op.parts) {
     std::ranges::for_each(part.in.tensors, lend_to_current_stream);
     std::ranges::for_each(part.out.tensors, lend_to_current_stream);
   }
-  for (const auto& [tensor, stand_in] : staging.outputs()) lend_to_current_stream(tensor);
 }
+
+bool is_pending(const c10::intrusive_ptr<c10d::Work>& work) { return !work || !work->isCompleted(); }
 
 }  // namespace
 
@@ -51,103 +52,128 @@ NcclRoute::NcclRoute(shm::Health& health, c10::intrusive_ptr<c10d::Backend> nccl
 }
 
 c10::intrusive_ptr<c10d::Work> NcclRoute::run_collective(Op& op, bool capturing) {
-  {
-    // Before NCCL is called, which blocks while it connects: the watchdog must know that we need the peers.
-    const std::scoped_lock lock(mutex_);
-    last_collective_ = op.signature;
-    health_.note_delegated(op.signature);
-  }
   const PlainTensorOps plain;
-  std::vector<at::Tensor> results = op.blocking ? std::vector<at::Tensor>{} : op.results();
+  std::vector<at::Tensor> results;
+  std::optional<Fork> aside;
+  if (!op.blocking) {
+    results = op.results();
+    aside.emplace(stream_.on(op.device));
+    lend_tensors_to_current_stream(op);
+  }
+  std::unique_lock lock(mutex_);
+  // Before NCCL is called, which blocks while it connects: the watchdog must know that we need the peers.
+  last_call_ = op.signature;
+  health_.note_delegated(op.signature);
+  captured_ = captured_ || capturing;
+  // A capture may not depend on work outside it.
+  if (!capturing) last_collective_.hold_current_stream(op.device);
+  lock.unlock();
+
   const Staging staging(op, device_, Aliasing::kOwnPiece, health_.roster().rank());
-  NcclCalls calls(*nccl_, op);
-  if (op.blocking) {
-    calls.run();
-    staging.write_back();
-    const std::scoped_lock lock(mutex_);
-    if (!capturing) last_blocking_.set(device_);
-    return nullptr;
-  }
-  c10::intrusive_ptr<c10d::Work> work;
-  if (calls.is_native() && staging.outputs().empty()) {
-    work = calls.start();
-  } else {
-    const Fork aside(device_);
-    lend_tensors_to_current_stream(op, staging);
-    calls.run();
-    staging.write_back();
-    work = c10::make_intrusive<EnqueuedWork>(std::move(results), op.device, kNoRank);
-  }
-  const std::scoped_lock lock(mutex_);
-  if (!capturing) last_work_[kNoRank] = work;
-  return work;
+  NcclCalls(*nccl_, op).run();
+  staging.write_back();
+
+  lock.lock();
+  if (!capturing) last_collective_.set(op.device);
+  lock.unlock();
+  if (op.blocking) return nullptr;
+  return c10::make_intrusive<EnqueuedWork>(std::move(results), op.device);
 }
 
 c10::intrusive_ptr<c10d::Work> NcclRoute::run_messages(std::span<Op> ops, bool batched, bool capturing) {
+  const auto track = [&](const c10::intrusive_ptr<c10d::Work>& work) {
+    const std::scoped_lock lock(mutex_);
+    captured_ = captured_ || capturing;
+    for (const Op& op : ops) {
+      last_call_ = op.signature;
+      if (!capturing) last_message_[{op.signature.root, op.signature.kind}] = work;
+    }
+  };
   const PlainTensorOps plain;
   std::vector<at::Tensor> results;
   std::vector<Staging> stagings;
   for (Op& op : ops) {
+    const Standing peer = health_.standing(op.signature.root);
+    if (peer.gone()) throw departure(health_.roster(), {op.signature, 0}, op.signature.root, peer);
     results.push_back(op.parts.front().any_tensor());
     stagings.emplace_back(op, device_, Aliasing::kOwnPiece, health_.roster().rank());
   }
-  const Fork aside(device_);
+  track(nullptr);
   c10::intrusive_ptr<c10d::Work> work;
   if (batched) nccl_->startCoalescing();
-  for (size_t index = 0; index < ops.size(); ++index) {
-    lend_tensors_to_current_stream(ops[index], stagings[index]);
-    work = NcclCalls(*nccl_, ops[index]).start();
+  for (const Op& op : ops) work = NcclCalls(*nccl_, op).post();
+  if (batched) work = nccl_->endCoalescing();
+
+  if (std::ranges::any_of(stagings, &Staging::has_outputs)) {
+    // On a stream of its own, which waits for the message without holding anything else up.
+    const Fork aside(pool_stream(ops.front().device));
+    std::ranges::for_each(ops, lend_tensors_to_current_stream);
+    std::ranges::for_each(results, lend_to_current_stream);
+    work->wait();
+    for (const Staging& staging : stagings) staging.write_back();
+    work = c10::make_intrusive<EnqueuedWork>(std::move(results), ops.front().device);
   }
-  (batched ? nccl_->endCoalescing() : work)->wait();
-  for (const Staging& staging : stagings) staging.write_back();
-  work =
-      c10::make_intrusive<EnqueuedWork>(std::move(results), ops.front().device, ops.front().signature.root);
-  const std::scoped_lock lock(mutex_);
-  for (const Op& op : ops) {
-    if (!capturing) last_work_[op.signature.root] = work;
-  }
+  track(work);
   return work;
 }
 
-bool NcclRoute::idle() {
+bool NcclRoute::collectives_pending() {
   const std::scoped_lock lock(mutex_);
-  return last_blocking_.passed() &&
-         std::ranges::all_of(last_work_, [](const auto& entry) { return entry.second->isCompleted(); });
+  return !last_collective_.passed();
 }
 
-// Only asked about a rank that is gone, because querying events would break a graph capture.
-bool NcclRoute::awaits(int rank) {
+bool NcclRoute::messages_pending(Kind kind) {
   const std::scoped_lock lock(mutex_);
-  return !last_blocking_.passed() || std::ranges::any_of(last_work_, [&](const auto& entry) {
-    return (entry.first == rank || entry.first == kNoRank) && !entry.second->isCompleted();
+  return std::ranges::any_of(last_message_, [&](const auto& entry) {
+    return entry.first.second == kind && is_pending(entry.second);
   });
 }
 
-void NcclRoute::watch() {
-  constexpr Duration kLastKernels =
-      500ms;  // A rank may end while our half of its last call is still running.
-  const Roster& roster = health_.roster();
-  const uint64_t issued = health_.standing(roster.rank()).delegated;
-  for (int rank = 0; rank < roster.size() && !health_.failed(); ++rank) {
-    const Standing peer = health_.standing(rank);
-    if (!peer.gone()) continue;
-    if (peer.delegated >= issued) {
-      if (!awaits(rank)) {
-        awaited_since_.erase(rank);
-        continue;
-      }
-      if (since(awaited_since_.try_emplace(rank, Clock::now()).first->second) < kLastKernels) continue;
+// Only asked about a rank that is gone, because querying events would break a graph capture.
+bool NcclRoute::awaits(int rank, const Standing& peer) {
+  const std::scoped_lock lock(mutex_);
+  // Replays of a graph pass us by, so any death may have left one stuck.
+  if (captured_ && peer.presence == Presence::kDied) return true;
+  return !last_collective_.passed() || std::ranges::any_of(last_message_, [&](const auto& entry) {
+    return entry.first.first == rank && is_pending(entry.second);
+  });
+}
+
+void NcclRoute::check_peer(int rank, uint64_t issued) {
+  // A rank may end while our half of its last call is still running.
+  constexpr Duration kLastKernels = 500ms;
+  const Standing peer = health_.standing(rank);
+  if (!peer.gone()) return;
+  if (peer.delegated >= issued) {
+    if (!awaits(rank, peer)) {
+      awaited_since_.erase(rank);
+      return;
     }
-    std::unique_lock lock(mutex_);
-    const Activity activity{last_collective_, 0};
-    lock.unlock();
-    health_.fail(departure(roster, activity, rank, peer));
+    if (since(awaited_since_.try_emplace(rank, Clock::now()).first->second) < kLastKernels) return;
   }
-  if (health_.failed()) std::call_once(ended_, [this] { nccl_->abort(); });
+  std::unique_lock lock(mutex_);
+  const Activity activity{last_call_, 0};
+  lock.unlock();
+  health_.fail(departure(health_.roster(), activity, rank, peer));
+}
+
+void NcclRoute::watch() {
+  const Roster& roster = health_.roster();
+  try {
+    const uint64_t issued = health_.standing(roster.rank()).delegated;
+    for (int rank = 0; rank < roster.size() && !health_.failed(); ++rank) check_peer(rank, issued);
+    // A departure explains NCCL's error better, and is reported shortly.
+    if (!health_.failed() && awaited_since_.empty() && nccl_->getError() != c10d::ErrorType::SUCCESS) {
+      health_.fail(abandonment(roster, "had a timeout or an error in NCCL", "see NCCL's log"));
+    }
+    if (health_.failed()) std::call_once(ended_, [this] { nccl_->abort(); });
+  } catch (const std::exception& error) {
+    health_.fail(abandonment(roster, "had an error on its GPU", error.what()));
+  }
 }
 
 void NcclRoute::close() {
-  watchdog_.stop();
+  stop_watching();
   std::call_once(ended_, [this] { health_.failed() ? nccl_->abort() : nccl_->shutdown(); });
 }
 

@@ -2,7 +2,6 @@
 
 #include <map>
 #include <mutex>
-#include <optional>
 #include <span>
 
 #include "gpu/platform.h"
@@ -13,9 +12,9 @@
 
 namespace myext::gpu {
 
-// Hands calls to torch's ProcessGroupNCCL on the caller's thread, so NCCL's stream rules hold as they are and
-// CUDA graphs can capture them. A watchdog aborts NCCL when the group fails or a rank that it waits for is
-// gone, which releases the streams.
+// Hands calls to torch's ProcessGroupNCCL on the caller's thread, so the host never waits and CUDA graphs can
+// capture them. A watchdog aborts NCCL when the group fails or a rank that it waits for is gone, which
+// releases the streams.
 class NcclRoute {
  public:
   NcclRoute(shm::Health& health, c10::intrusive_ptr<c10d::Backend> nccl, c10::Device device);
@@ -26,22 +25,29 @@ class NcclRoute {
   c10::intrusive_ptr<c10d::Work> run_messages(std::span<Op> ops, bool batched, bool capturing);
 
   c10d::Backend& nccl() { return *nccl_; }
-  bool idle();
+  bool collectives_pending();
+  // `kind` is kSend or kRecv.
+  bool messages_pending(Kind kind);
+  void stop_watching() { watchdog_.stop(); }
   void close();
 
  private:
   void watch();
-  bool awaits(int rank);
+  void check_peer(int rank, uint64_t issued);
+  bool awaits(int rank, const Standing& peer);
 
   shm::Health& health_;
   c10::intrusive_ptr<c10d::Backend> nccl_;
   c10::Device device_;
+  SideStream stream_;
 
   std::mutex mutex_;
-  Signature last_collective_;
-  StreamMark last_blocking_;
-  // By peer; kNoRank for collectives. NCCL runs each kind in order, so the last stands for all.
-  std::map<int, c10::intrusive_ptr<c10d::Work>> last_work_;
+  Signature last_call_;
+  // Each collective starts after this and moves it: NCCL orders its own kernels, but not our copies.
+  StreamMark last_collective_;
+  // By peer and direction, in which NCCL keeps order. Null while NCCL is being called, which may block.
+  std::map<std::pair<int, Kind>, c10::intrusive_ptr<c10d::Work>> last_message_;
+  bool captured_ = false;
 
   std::map<int, Clock::time_point> awaited_since_;  // The watchdog's alone.
   std::once_flag ended_;

@@ -22,6 +22,9 @@ class Platform {
                                                                           size_t bytes) = 0;
   virtual at::Tensor open_shared(c10::Device device, const std::string& ticket) = 0;
 
+  // Frees the shared memory that no rank uses any more.
+  virtual void collect_shared() = 0;
+
   virtual c10::intrusive_ptr<c10d::Backend> create_nccl() = 0;
   virtual bool is_capturing(c10::Device device) = 0;
 };

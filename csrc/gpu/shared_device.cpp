@@ -17,7 +17,7 @@ class DeviceCourier final : public shm::Courier {
   DeviceCourier(const at::Tensor& memory, int seats)
       : Courier({static_cast<std::byte*>(memory.data_ptr()), memory.nbytes()}, seats),
         device_(memory.device()),
-        stream_(side_stream(device_)) {}
+        stream_(pool_stream(device_)) {}
 
   void copy(std::byte* to, const std::byte* from, size_t bytes) override {
     const PlainTensorOps plain;
@@ -88,6 +88,13 @@ void SharedDevice::run(const Op& op, const double* factors) {
 void SharedDevice::finish() const {
   last_use_.hold_current_stream(device_);
   finish_current_stream(device_);
+}
+
+void SharedDevice::release() {
+  finish();
+  memory_.reset();
+  mail_.reset();
+  platform_.collect_shared();
 }
 
 void SharedDevice::fold(const cpu::Fold& job) {

@@ -29,6 +29,8 @@ class SharedDevice final : public cpu::Slots {
   bool idle() const { return last_use_.passed(); }
   // Waits for the work enqueued so far.
   void finish() const;
+  // Seat 0 should come last, or torch keeps the memory until it next looks for some to free.
+  void release();
   size_t bytes() const { return mail_.nbytes() + (memory_.defined() ? memory_.nbytes() : 0); }
 
   void fold(const cpu::Fold& job) override;

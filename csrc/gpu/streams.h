@@ -2,10 +2,13 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <map>
+#include <mutex>
 #include <optional>
 
 #include "core/dtype.h"
@@ -18,10 +21,38 @@ inline c10::Stream current_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
-inline std::optional<c10::Stream> side_stream(c10::Device device) {
+inline std::optional<c10::Stream> pool_stream(c10::Device device) {
   if (device.is_cpu()) return std::nullopt;
   return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, /*isHighPriority=*/true);
 }
+
+// A stream for each device, taken on first need and kept: the pool is small and handed out in turn, and the
+// allocator caches memory for each stream apart.
+class SideStream {
+ public:
+  std::optional<c10::Stream> on(c10::Device device) {
+    if (device.is_cpu()) return std::nullopt;
+    const std::scoped_lock lock(mutex_);
+    std::optional<c10::Stream>& stream = streams_[device.index()];
+    if (!stream) stream = pool_stream(device);
+    return stream;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<c10::DeviceIndex, std::optional<c10::Stream>> streams_;
+};
+
+// Makes a GPU current on a helper thread, which would otherwise create a context on GPU 0.
+class OnDevice {
+ public:
+  explicit OnDevice(c10::Device device) {
+    if (!device.is_cpu()) guard_.reset_device(device);
+  }
+
+ private:
+  c10::OptionalDeviceGuard guard_;
+};
 
 inline void finish_current_stream(c10::Device device) {
   if (!device.is_cpu()) current_stream(device).synchronize();
@@ -37,7 +68,7 @@ class StreamMark {
  public:
   void set(c10::Device device) {
     if (device.is_cpu()) return;
-    if (!event_) event_.emplace(device.type());
+    if (!event_ || event_->device_index() != device.index()) event_.emplace(device.type());
     event_->record(current_stream(device));
   }
   void hold_current_stream(c10::Device device) const {
@@ -49,18 +80,18 @@ class StreamMark {
   std::optional<c10::Event> event_;
 };
 
-// Within its scope the current stream is a side stream that starts after the work enqueued so far.
+// Within its scope `stream` is current, and starts after `start`: by default, after the work enqueued so far.
 class Fork {
  public:
-  explicit Fork(c10::Device device) : Fork(device, marked(device)) {}
-  Fork(c10::Device device, const StreamMark& start) : guard_(side_stream(device)) {
-    start.hold_current_stream(device);
+  explicit Fork(std::optional<c10::Stream> stream) : Fork(stream, marked(stream)) {}
+  Fork(std::optional<c10::Stream> stream, const StreamMark& start) : guard_(stream) {
+    if (stream) start.hold_current_stream(stream->device());
   }
 
  private:
-  static StreamMark marked(c10::Device device) {
+  static StreamMark marked(std::optional<c10::Stream> stream) {
     StreamMark mark;
-    mark.set(device);
+    if (stream) mark.set(stream->device());
     return mark;
   }
 

@@ -18,8 +18,13 @@ int bulk_tag(uint64_t id) { return 2 + static_cast<int>(id % (1 << 30)); }
 
 }  // namespace
 
-Network::Network(shm::Health& health, shm::Postbox& postbox, c10::intrusive_ptr<c10d::Backend> gloo)
-    : health_(health), roster_(health.roster()), postbox_(postbox), wire_(std::move(gloo)) {
+Network::Network(shm::Health& health, shm::Postbox& postbox, c10::intrusive_ptr<c10d::Backend> gloo,
+                 bool hosts_meet)
+    : health_(health),
+      roster_(health.roster()),
+      postbox_(postbox),
+      hosts_meet_(hosts_meet),
+      wire_(std::move(gloo)) {
   static_assert(kMaxPayload <= kMaxNoticePayload && kMaxRanksPerHost * sizeof(Report) <= kMaxNoticePayload);
 }
 
@@ -30,7 +35,7 @@ void Network::start() {
 
 Network::Batch::~Batch() {
   // Abandoning a transfer jams its connection, so the cause must get out first.
-  if (!transfers_.empty()) network_.completions_.flush(kNoticeDelay);
+  if (!transfers_.empty()) network_.flush_notices();
 }
 
 void Network::Batch::send(int peer, Bytes data) {
@@ -65,10 +70,18 @@ void Network::note_lost(int peer) {
   const auto explained = [&] { return health_.failed() || health_.standing(peer).gone() || wire_.is_cut(); };
   std::unique_lock lock(mutex_);
   if (heard_.wait_for(lock, kNoticeDelay, explained)) return;
-  // How far it came is unknown, and only a rank that needs its data can tell whether that matters.
+  // How far it came is unknown, but it cannot have finished a collective that it had to meet this host for.
   constexpr uint64_t kUnknown = std::numeric_limits<uint64_t>::max();
   const Presence fate = exiting_.contains(peer) ? Presence::kExited : Presence::kDied;
-  health_.record_departure(peer, {.presence = fate, .finished = kUnknown, .delegated = kUnknown});
+  health_.record_departure(peer, {.presence = fate,
+                                  .finished = hosts_meet_ ? entered_by_all_neighbours() : kUnknown,
+                                  .delegated = kUnknown});
+}
+
+uint64_t Network::entered_by_all_neighbours() const {
+  uint64_t least = health_.sequence();
+  for (int rank : roster_.neighbours()) least = std::min(least, health_.standing(rank).entered);
+  return least;
 }
 
 void Network::track(Wire::Transfer transfer, Done done) {
@@ -95,14 +108,22 @@ void Network::notify_all(Header header, std::span<const std::byte> payload) {
   }
 }
 
+// Every rank does this before it hangs up, so that no closed connection is taken for a death.
 void Network::announce(const Failure& failure) {
-  notify_all({Subject::kFailure, failure.cause()},
-             std::as_bytes(std::span(std::string_view(failure.what()))));
+  std::call_once(announced_, [&] {
+    notify_all({Subject::kFailure, failure.cause()},
+               std::as_bytes(std::span(std::string_view(failure.what()))));
+  });
+}
+
+void Network::flush_notices() {
+  if (health_.failed()) announce(health_.first_failure());
+  completions_.flush(kNoticeDelay);
 }
 
 void Network::announce_exit() {
   if (!health_.failed()) notify_all({Subject::kExit}, {});
-  completions_.flush(kNoticeDelay);
+  flush_notices();
   if (health_.failed()) hang_up();  // Rather now than on the watchdog while Python finalises.
 }
 
@@ -124,6 +145,7 @@ void Network::receive_bulk(int peer, uint64_t id, Bytes data, Done done) {
 }
 
 void Network::probe(int peer) {
+  if (health_.standing(peer).gone() || wire_.is_cut()) return;
   {
     const std::scoped_lock lock(mutex_);
     if (!probed_.insert(peer).second) return;
@@ -214,7 +236,8 @@ void Network::handle(int peer, const Header& header, Bytes payload) {
 
 void Network::watch() {
   if (wire_.is_cut()) return;
-  if (roster_.seat() == 0) report_departed_neighbours();
+  report_departed_neighbours();
+  probe_while_held_up();
   std::unique_lock lock(mutex_);
   const std::optional<Blocked> blocked = blocked_;
   lock.unlock();
@@ -224,24 +247,42 @@ void Network::watch() {
       health_.check_members();
       if (patience.check_interrupt != nullptr) patience.check_interrupt(start);
       if (since(start) >= patience.timeout) health_.time_out_collective(patience.timeout);
-    } catch (const std::exception&) {
-      health_.fail(abandonment(roster_, "was interrupted"));  // Unless a departure has failed it already.
+    } catch (const Interrupted&) {
+      health_.fail(interruption(roster_, health_.activity().signature.kind));
+    } catch (const Failure& failure) {
+      health_.fail(failure);
     }
   }
   if (health_.failed()) hang_up();
 }
 
-// A rank that destroys the group says so itself; one whose process ends cannot.
+// A rank that destroys the group says so itself. For one whose process ends, the first neighbour left does.
 void Network::report_departed_neighbours() {
   for (int rank : roster_.neighbours()) {
     Report report{rank, health_.standing(rank)};
-    const bool ended = report.standing.gone() && report.standing.presence != Presence::kDestroyed;
-    if (ended && reported_.insert(rank).second) notify_all({Subject::kDeparture}, bytes_of(report));
+    if (!report.standing.gone()) {
+      if (rank < roster_.rank()) return;
+    } else if (report.standing.presence != Presence::kDestroyed && reported_.insert(rank).second) {
+      notify_all({Subject::kDeparture}, bytes_of(report));
+    }
+  }
+}
+
+// While a neighbour is late, nobody on this host waits inside Gloo, where the loss of a whole host would
+// show.
+void Network::probe_while_held_up() {
+  constexpr int kHostsPerTick = 16;
+  const uint64_t sequence = health_.sequence();
+  if (std::exchange(watched_sequence_, sequence) != sequence || entered_by_all_neighbours() == sequence)
+    return;
+  for (int count = 0; count < std::min(kHostsPerTick, roster_.hosts()); ++count) {
+    const int host = (roster_.host() + ++probes_) % roster_.hosts();
+    if (host != roster_.host()) probe(roster_.leader(host));
   }
 }
 
 void Network::hang_up() {
-  completions_.flush(kNoticeDelay);
+  flush_notices();
   wire_.cut();
   const std::scoped_lock lock(mutex_);
   heard_.notify_all();

@@ -19,7 +19,9 @@ namespace myext::net {
 // for a wait inside Gloo what the wait loop does in shared memory.
 class Network final : public shm::FarRanks, public shm::FarMail {
  public:
-  Network(shm::Health& health, shm::Postbox& postbox, c10::intrusive_ptr<c10d::Backend> gloo);
+  // `hosts_meet` says that every collective begins with a round of all hosts.
+  Network(shm::Health& health, shm::Postbox& postbox, c10::intrusive_ptr<c10d::Backend> gloo,
+          bool hosts_meet);
   ~Network() override { close(); }
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
@@ -81,16 +83,21 @@ class Network final : public shm::FarRanks, public shm::FarMail {
   void handle(int peer, const Header& header, Bytes payload);
   void watch();
   void report_departed_neighbours();
+  void probe_while_held_up();
+  uint64_t entered_by_all_neighbours() const;
   void set_blocked(std::optional<Blocked> blocked);
   void note_lost(int peer);
+  void flush_notices();
   void hang_up();
 
   shm::Health& health_;
   const Roster& roster_;
   shm::Postbox& postbox_;
+  const bool hosts_meet_;
   Wire wire_;
   Completions completions_{wire_};
 
+  std::once_flag announced_;
   std::mutex survey_mutex_;
   std::mutex mutex_;
   std::condition_variable heard_;
@@ -98,7 +105,11 @@ class Network final : public shm::FarRanks, public shm::FarMail {
   std::map<int, std::vector<Report>> replies_;
   std::set<int> probed_;
   std::set<int> exiting_;
-  std::set<int> reported_;  // The watchdog's alone.
+
+  // The watchdog's alone.
+  std::set<int> reported_;
+  uint64_t watched_sequence_ = 0;
+  uint64_t probes_ = 0;
 
   os::Service listener_;
   os::Ticker watchdog_;

@@ -43,6 +43,8 @@ class Lowering {
   Lowering& all_to_all(const at::Tensor& output, const at::Tensor& input, c10::IntArrayRef output_splits,
                        c10::IntArrayRef input_splits);
 
+  void monitored() { op_.signature.monitored = 1; }
+
   Op finish();
 
   [[noreturn]] void reject(const std::string& reason) const;

@@ -31,7 +31,7 @@ class Staging {
  public:
   Staging(Op& op, c10::Device device, Aliasing aliasing, int rank);
 
-  const std::vector<std::pair<at::Tensor, at::Tensor>>& outputs() const { return outputs_; }
+  bool has_outputs() const { return !outputs_.empty(); }
   void write_back() const;
 
  private:

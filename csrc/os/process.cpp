@@ -9,12 +9,12 @@ namespace myext::os {
 namespace {
 
 std::atomic<uint64_t> fork_generation{0};
-std::atomic<Clock::time_point> sigint_time{};
+std::atomic<void (*)()> sigint_observer{nullptr};
 std::atomic<void (*)(int)> next_sigint_handler{nullptr};
 
 void note_sigint(int number) {
-  sigint_time = Clock::now();
   next_sigint_handler.load()(number);
+  sigint_observer.load()();
 }
 
 }  // namespace
@@ -25,7 +25,7 @@ ForkDetector::ForkDetector() : generation_(fork_generation) {
 
 bool ForkDetector::forked() const { return fork_generation.load(std::memory_order_relaxed) != generation_; }
 
-void watch_sigint() {
+void observe_sigint(void (*observer)()) {
   struct sigaction action{};
   sigaction(SIGINT, nullptr, &action);
   const auto handler = action.sa_handler;
@@ -36,10 +36,9 @@ void watch_sigint() {
     return;
   }
   next_sigint_handler = handler;
+  sigint_observer = observer;
   action.sa_handler = note_sigint;
   sigaction(SIGINT, &action, nullptr);
 }
-
-Clock::time_point last_sigint() { return sigint_time; }
 
 }  // namespace myext::os

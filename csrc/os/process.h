@@ -2,8 +2,6 @@
 
 #include <cstdint>
 
-#include "core/clock.h"
-
 namespace myext::os {
 
 // Tells whether an object has been carried into a forked child, where its threads and mappings do not exist.
@@ -16,8 +14,7 @@ class ForkDetector {
   uint64_t generation_;
 };
 
-// Notes the time of each SIGINT, and passes the signal on to the handler that is installed now.
-void watch_sigint();
-Clock::time_point last_sigint();
+// Calls `observer` in the handler of each SIGINT, after the handler that is installed now.
+void observe_sigint(void (*observer)());
 
 }  // namespace myext::os

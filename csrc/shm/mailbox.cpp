@@ -140,8 +140,20 @@ void Mailbox::inspect(const Message& message) {
     if (postbox_.is_stalled(message)) {
       health_.fail(departure(roster, {message.signature, 0}, gone->first, gone->second));
     }
-  } else if (Clock::now() >= message.expiry.load()) {
-    health_.time_out_message(message.timeout, message.signature);
+  } else {
+    check_patience(message);
+  }
+}
+
+void Mailbox::check_patience(const Message& message) {
+  const Clock::time_point start = message.wanted_since;
+  if (start == Clock::time_point::max()) return;
+  const Patience& patience = message.patience;
+  try {
+    if (patience.check_interrupt != nullptr) patience.check_interrupt(start);
+    if (since(start) >= patience.timeout) health_.time_out_message(patience.timeout, message.signature);
+  } catch (const Interrupted&) {
+    health_.fail(interruption(health_.roster(), message.signature.kind));
   }
 }
 

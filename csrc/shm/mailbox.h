@@ -43,6 +43,7 @@ class Mailbox {
   void wake_helper();
   void inspect();
   void inspect(const Message& message);
+  void check_patience(const Message& message);
 
   Health& health_;
   Postbox postbox_;

@@ -43,9 +43,9 @@ struct Message {
   // Runs once, with no lock held, when `data` is no longer in use.
   std::function<void(const Message&, std::exception_ptr)> on_end;
 
-  // From then on the message times out even if nobody waits for it.
-  std::atomic<Clock::time_point> expiry{Clock::time_point::max()};
-  Duration timeout{};
+  // From then on `patience` applies, although no thread of ours may be waiting for the message.
+  std::atomic<Clock::time_point> wanted_since{Clock::time_point::max()};
+  Patience patience;
 
   // The rest belongs to the mailbox.
   int peer = kNoRank;  // The actual sender, once an any-source recv is matched.
