@@ -7,6 +7,7 @@ processes of multiprocessing they go through all of Python's finalisation.
 """
 
 import atexit
+import contextlib
 import json
 import os
 import signal
@@ -90,6 +91,18 @@ def with_daemon_threads_blocked(rank):
     outlive_rank_0(rank)
     for call in [dist.barrier, lambda: dist.recv(torch.ones(1), 1)]:
         threading.Thread(target=block, args=[call], daemon=True).start()
+    time.sleep(0.2)
+
+
+@ending
+def with_a_daemon_thread_that_keeps_communicating(rank):
+    def heartbeat():
+        with contextlib.suppress(dist.DistBackendError):
+            while True:
+                dist.barrier()
+                time.sleep(0.01)
+
+    threading.Thread(target=heartbeat, daemon=True).start()
     time.sleep(0.2)
 
 

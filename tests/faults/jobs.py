@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,6 +40,19 @@ def fresh_store(name):
 def die(number=signal.SIGKILL):
     time.sleep(MOMENT)
     os.kill(os.getpid(), number)
+
+
+def stop(pid):
+    os.kill(pid, signal.SIGSTOP)
+    threads = list(Path(f"/proc/{pid}/task").glob("*/status"))
+    while not all("T (stopped)" in thread.read_text() for thread in threads):
+        time.sleep(0.005)
+
+
+def gather_pids():
+    pids = torch.empty(dist.get_world_size(), dtype=torch.long)
+    dist.all_gather(list(pids.split(1)), torch.tensor([os.getpid()]))
+    return pids.tolist()
 
 
 def backend_of(group=None):

@@ -19,8 +19,10 @@ from tests.faults.jobs import (
     ddp_loss,
     die,
     error_of,
+    gather_pids,
     mark,
     on_one_host_and_two,
+    stop,
     without_hosts,
 )
 from tests.ranks import RankExit, job_folder, run_placed
@@ -309,3 +311,26 @@ class TestARankThatHasFinished:
             return sorted((dist.recv(room), room.item()) for room in rooms)
 
         assert survive(placement, call, end)[0] == [(1, 1), (2, 2), (3, 3)]
+
+
+@pytest.mark.parametrize("placement", ["aaa", "abc"])
+def test_messages_of_a_dead_rank_that_were_never_taken_do_not_block_those_of_others(placement):
+    def body(rank):
+        pids = gather_pids()
+        mark(rank)
+        await_marks(0, 1, 2)
+        if rank == 2:
+            stop(pids[0])
+            _works = [dist.isend(torch.ones(1), 0) for _ in range(3)]
+            mark("sent")
+            die()
+        await_marks("sent")
+        if rank == 1:
+            time.sleep(3 * MOMENT)
+            os.kill(pids[0], signal.SIGCONT)
+        time.sleep(MOMENT)
+        message = torch.tensor([rank])
+        (dist.send if rank else dist.recv)(message, 1 - rank)
+        return message.item()
+
+    assert run_placed(body, placement, casualties=[2], timeout=20) == [1, 1, None]

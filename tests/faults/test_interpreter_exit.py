@@ -15,6 +15,7 @@ PRINTED = {
     "with_work_that_nobody_joins": "called back\n",
     "with_a_slow_callback_pending": "called back\n",
     "with_daemon_threads_blocked": "",
+    "with_a_daemon_thread_that_keeps_communicating": "",
     "with_a_forked_child_that_exits_first": "",
     "with_collectives_in_an_exit_handler": "2.0\n",
 }

@@ -6,7 +6,6 @@ import signal
 import threading
 import time
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,9 +19,11 @@ from tests.faults.jobs import (
     backend_of,
     common,
     error_of,
+    gather_pids,
     mark,
     near_and_far,
     on_one_host_and_two,
+    stop,
 )
 from tests.ranks import job_folder, run_placed
 
@@ -31,19 +32,6 @@ SHORT = timedelta(seconds=0.3)
 
 def shorten_timeout():
     dist.group.WORLD.set_timeout(SHORT)
-
-
-def stop(pid):
-    os.kill(pid, signal.SIGSTOP)
-    threads = list(Path(f"/proc/{pid}/task").glob("*/status"))
-    while not all("T (stopped)" in thread.read_text() for thread in threads):
-        time.sleep(0.005)
-
-
-def gather_pids():
-    pids = torch.empty(dist.get_world_size(), dtype=torch.long)
-    dist.all_gather(list(pids.split(1)), torch.tensor([os.getpid()]))
-    return pids.tolist()
 
 
 def without_rank_2(placement, call, punctual=(), stopped=False):
