@@ -1,5 +1,6 @@
 """Jobs at a placement: a fresh one for a single test, or a standing one that many tests share."""
 
+import contextlib
 import functools
 import multiprocessing.connection
 import os
@@ -87,6 +88,13 @@ class _Passed:
         return rebuild(*arguments)
 
 
+def _report_end(ends, ended):
+    """Answers for ranks that have crashed."""
+    for end in ends:
+        with end, contextlib.suppress(BrokenPipeError):
+            end.send_bytes(cloudpickle.dumps((False, f"the job has ended: {ended.exception()}")))
+
+
 def _join(member):
     member.init()
     member.check_group()
@@ -100,7 +108,7 @@ class Job:
 
     def __init__(self, placement):
         self.placement = placement
-        self._pipes = []
+        self._pipes, self._pids = [], []
 
     def run(self, task):
         """Calls `task(member)` on each rank, and returns the results in rank order."""
@@ -128,6 +136,7 @@ class Job:
         serve = functools.partial(_serve, [_Passed(end) for end in ends])
         launcher = ThreadPoolExecutor(1)
         self._ended = launcher.submit(run_fresh, self.placement, serve, timeout=_FOR_GOOD)
+        self._ended.add_done_callback(functools.partial(_report_end, ends))
         launcher.shutdown(wait=False)
         self._pids = self.run(lambda member: os.getpid())
         self.run(_join)
@@ -136,8 +145,8 @@ class Job:
         self._pipes = []
         # The launcher ends all ranks when it loses one.
         if self._pids and not self._ended.done():
-            os.kill(self._pids.pop(), signal.SIGKILL)
-            self._pids = []
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pids[0], signal.SIGKILL)
             self._ended.exception(_DEADLINE)
 
 

@@ -22,8 +22,8 @@ def with_root(options, root):
     return options
 
 
-def freed(tensor):
-    tensor.untyped_storage().resize_(0)
+def shrunk(tensor, size):
+    tensor.untyped_storage().resize_(size)
     return tensor
 
 
@@ -74,7 +74,8 @@ WRONG = {
     "source": ("source rank -1", lambda j: world().recv([j.full(0)], -1, 0)),
     "expanded in place": ("share memory", lambda j: dist.all_reduce(j.full(0, 1).expand(4))),
     "expanded recv": ("share memory", lambda j: dist.irecv(j.full(0, 1).expand(4), 1)),
-    "freed storage": ("freed", lambda j: dist.all_reduce(freed(j.full(0)))),
+    "freed storage": ("storage", lambda j: dist.all_reduce(shrunk(j.full(0), 0))),
+    "shrunk storage": ("storage", lambda j: dist.all_reduce(shrunk(j.full(0), 12))),
     "sparse MAX": ("sparse.*MAX", lambda j: dist.all_reduce(j.full(1).to_sparse(), dist.ReduceOp.MAX)),
 }
 

@@ -12,10 +12,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.collectives.forms import FORMS, Call, Case, all_gather_single
 from tests.jobs import on_every_rank
-from tests.placements import WITH_PEERS, placed
+from tests.placements import NCCL, WITH_PEERS, placed
 from tests.reference import assert_same
 
-pytestmark = placed(*WITH_PEERS)
+anywhere = placed(*WITH_PEERS)
+# What NCCL only enqueues, its stand-in runs at once.
+where_calls_do_not_block = placed(*(placement for placement in WITH_PEERS if placement != NCCL))
 
 
 def await_that(condition, what):
@@ -30,6 +32,7 @@ def await_file(path):
     await_that(path.exists, path.name)
 
 
+@where_calls_do_not_block
 @on_every_rank
 def test_an_async_call_returns_before_the_peers_have_made_theirs(job, tmp_path):
     tensor = job.full(1)
@@ -45,6 +48,7 @@ def test_an_async_call_returns_before_the_peers_have_made_theirs(job, tmp_path):
     assert_same(tensor, job.full(job.size))
 
 
+@anywhere
 @on_every_rank
 def test_work_completes_while_it_is_only_polled(job):
     tensor = job.full(1, 500_000)
@@ -53,6 +57,7 @@ def test_work_completes_while_it_is_only_polled(job):
     assert_same(tensor, job.full(job.size, 500_000))
 
 
+@anywhere
 @on_every_rank
 def test_many_calls_in_flight_may_be_awaited_in_any_order(job):
     calls = [Call(job, Case(form, seed=seed, async_op=True)).start() for seed, form in enumerate(FORMS)]
@@ -60,6 +65,7 @@ def test_many_calls_in_flight_may_be_awaited_in_any_order(job):
         call.finish()
 
 
+@anywhere
 @on_every_rank
 def test_calls_run_in_the_order_of_issue(job):
     tensor = job.full(1, 100_000)
@@ -70,6 +76,7 @@ def test_calls_run_in_the_order_of_issue(job):
     assert_same(tensor, job.full(job.size**5, 100_000))
 
 
+@anywhere
 @on_every_rank
 def test_a_call_that_needs_a_copy_sees_the_result_of_the_call_before(job):
     tensor = job.full(1, 8)
@@ -80,6 +87,7 @@ def test_a_call_that_needs_a_copy_sees_the_result_of_the_call_before(job):
     assert tensor.tolist() == [job.size**2, job.size] * 4
 
 
+@where_calls_do_not_block
 @on_every_rank
 def test_a_call_keeps_the_memory_that_its_tensor_had_at_issue(job, tmp_path):
     memory, replacement = job.full(1, 8), job.full(7, 16)
@@ -95,6 +103,7 @@ def test_a_call_keeps_the_memory_that_its_tensor_had_at_issue(job, tmp_path):
     assert_same(memory, job.full(job.size, 8))
 
 
+@anywhere
 @pytest.mark.parametrize("kind", ["all_reduce", "broadcast", "message"])
 @on_every_rank
 def test_a_finished_call_keeps_no_tensor_alive(job, kind):
@@ -110,6 +119,7 @@ def test_a_finished_call_keeps_no_tensor_alive(job, kind):
     await_that(storage.expired, "the tensor's release")
 
 
+@anywhere
 @on_every_rank
 def test_futures_hold_the_output_tensors(job):
     tensor, whole = job.full(1), job.full(0, 4 * job.size)
@@ -125,6 +135,7 @@ def test_futures_hold_the_output_tensors(job):
         assert_same(torch.cat(work.result()), expected)
 
 
+@anywhere
 @on_every_rank
 def test_a_call_whose_handle_and_tensors_are_dropped_still_completes(job):
     tensors = [job.full(index, 100_000) for index in range(5)]
@@ -136,6 +147,7 @@ def test_a_call_whose_handle_and_tensors_are_dropped_still_completes(job):
         assert_same(tensor, job.full(index * (job.size if job.rank == 0 else 1), 100_000))
 
 
+@anywhere
 @pytest.mark.parametrize("waiting_in", ["call", "wait", "future", "recv"])
 @on_every_rank
 def test_other_threads_run_while_one_waits(job, waiting_in, tmp_path):
@@ -159,6 +171,7 @@ def test_other_threads_run_while_one_waits(job, waiting_in, tmp_path):
     assert_same(tensor, job.full(job.size))
 
 
+@anywhere
 @pytest.mark.parametrize("blocking", [True, False], ids=["blocking", "awaited"])
 @on_every_rank
 def test_a_callback_may_issue_a_collective(job, blocking):
@@ -175,6 +188,7 @@ def test_a_callback_may_issue_a_collective(job, blocking):
         )
 
 
+@anywhere
 @on_every_rank
 def test_a_callback_that_raises_leaves_the_group_usable(job):
     future = dist.all_reduce(job.full(1), async_op=True).get_future().then(lambda _: 1 / 0)

@@ -16,6 +16,7 @@ from tests.collectives.forms import (
     Case,
     all_gather_single,
     check,
+    reduce_op,
     reduce_scatter_single,
     takes_complex_as_is,
 )
@@ -78,6 +79,15 @@ def test_min_and_max_keep_nan_from_any_rank(job, op):
         own = tensors[job.rank].to(job.device, copy=True)
         dist.all_reduce(own, getattr(dist.ReduceOp, op))
         assert_same(own, reference.reduce(op, tensors))
+
+
+@pytest.mark.parametrize("op", ["SUM", "AVG", "PREMUL_SUM"])
+@on_every_rank
+def test_an_infinite_real_part_leaves_the_imaginary_part_alone(job, op):
+    parts = torch.tensor([[torch.inf, 1.0]] * job.size)
+    whole = torch.view_as_complex(parts).to(job.device)
+    reduce_scatter_single(own := whole.new_zeros(1), whole, reduce_op(op, job.rank))
+    assert_same(torch.view_as_real(own)[0], reference.reduce(op, list(parts)))
 
 
 @on_every_rank

@@ -36,6 +36,21 @@ def test_sparse_all_reduce_equals_the_dense_one(job, op):
 
 
 @on_every_rank
+def test_sparse_sums_work_on_every_dtype(job):
+    indices = torch.tensor([[0, 2]])
+    for dtype in reference.DTYPES:
+        values = [reference.sample((2,), dtype, rank) for rank in range(job.size)]
+        tensor = torch.sparse_coo_tensor(
+            indices.to(job.device), values[job.rank].to(job.device, copy=True), check_invariants=True
+        )
+        dist.group.WORLD.allreduce([tensor]).wait()
+        reference.assert_same(tensor._indices(), indices)
+        reference.assert_same(
+            tensor._values(), reference.reduce("SUM", values), job.size * (dtype.itemsize > 2)
+        )
+
+
+@on_every_rank
 def test_sparse_all_reduce_of_nothing_is_empty(job):
     tensor = sparse_of(1, torch.float32, (2,)).to(job.device)
     dist.all_reduce(tensor)

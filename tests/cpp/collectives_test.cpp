@@ -111,8 +111,8 @@ TEST(collectives_with_several_threads_per_rank) {
   });
 }
 
-TEST(collectives_on_the_most_ranks_that_a_host_takes) {
-  Host(kMaxRanksPerHost).run([](Rank& self) {
+TEST(collectives_on_many_ranks) {
+  Host(37).run([](Rank& self) {
     for (size_t count : {1, 20'000}) {
       Values values(count, self.rank);
       self.all_reduce(values);

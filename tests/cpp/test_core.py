@@ -19,20 +19,24 @@ TESTS_OF = {
     "thread": [path for path in ALL_TESTS if path.name != "kernels_test.cpp"],
     "address,undefined": ALL_TESTS,
 }
-FLAGS = ["-std=c++20", "-O1", "-g1", "-ffp-contract=off", "-fno-sanitize-recover=all", "-pthread"]
+FLAGS = ["-std=c++20", "-g1", "-ffp-contract=off", "-fno-sanitize-recover=all", "-pthread"]
+KERNELS = CSRC / "cpu" / "reduction.cpp"
+
+
+def build(sanitizer, folder):
+    sources = [path for path in (*CORE, *TESTS_OF[sanitizer], HERE / "main.cpp") if path != KERNELS]
+    (folder / "unit.cpp").write_text("".join(f'#include "{path}"\n' for path in sources))
+    compiler = [os.environ.get("CXX", "c++"), *FLAGS, f"-fsanitize={sanitizer}", f"-I{CSRC}"]
+    compiler += ["-isystem", Path(torch.__file__).parent / "include"]
+    # The kernels only get their instruction sets by inlining. The rest compiles far faster without.
+    for step in (["-O1", "-c", KERNELS, "-o", "kernels.o"], ["-Og", "unit.cpp", "kernels.o", "-o", "tests"]):
+        done = subprocess.run([*compiler, *step], cwd=folder, capture_output=True, text=True, timeout=280)
+        assert done.returncode == 0, done.stderr
+    return folder / "tests"
 
 
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
-    def build(sanitizer, folder):
-        sources = [*CORE, *TESTS_OF[sanitizer], HERE / "main.cpp"]
-        (folder / "unit.cpp").write_text("".join(f'#include "{path}"\n' for path in sources))
-        command = [os.environ.get("CXX", "c++"), *FLAGS, f"-fsanitize={sanitizer}", f"-I{CSRC}"]
-        command += ["-isystem", Path(torch.__file__).parent / "include", "unit.cpp", "-o", "tests"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=500)
-        assert done.returncode == 0, done.stderr
-        return folder / "tests"
-
     folders = [tmp_path_factory.mktemp("core") for _ in TESTS_OF]
     with ThreadPoolExecutor() as pool:
         return dict(zip(TESTS_OF, pool.map(build, TESTS_OF, folders), strict=True))
