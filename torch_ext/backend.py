@@ -1,9 +1,5 @@
 """Makes the backend of one process group: rendezvous, shared memory, and Gloo if the ranks span hosts."""
 
-import atexit
-import functools
-import multiprocessing
-import multiprocessing.util
 import os
 import signal
 import socket
@@ -17,6 +13,7 @@ import torch.distributed as dist
 from torch_ext import __version__, _native
 from torch_ext.gpu import Platform
 from torch_ext.inspection import find_backend
+from torch_ext.lifetime import wind_down_at_exit
 from torch_ext.meeting import Meeting, spell
 from torch_ext.neighbours import Doorway, cpu_quota, usable_cores
 from torch_ext.network import create_gloo
@@ -62,7 +59,8 @@ def create_group(
     if spans_hosts:
         backend._connect(create_gloo(meeting))
     meeting.adjourn()
-    _prepare_process(os.getpid())
+    enable_tracing()
+    wind_down_at_exit(os.getpid())
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         _native.load().watch_sigint()
     return backend
@@ -178,14 +176,3 @@ def _departure_test() -> Callable[[int], bool]:
     """Whether a global rank is known to be gone, as far as the default group can tell."""
     world = find_backend(dist.group.WORLD) if dist.is_initialized() else None
     return world._has_left if world else lambda rank: False
-
-
-@functools.cache
-def _prepare_process(pid: int) -> None:
-    """Once per process, which a forked child is too."""
-    enable_tracing()
-    # Our threads must be done with Python before it finalises.
-    prepare_for_exit = _native.load().prepare_for_exit
-    atexit.register(prepare_for_exit)
-    if multiprocessing.parent_process() is not None:  # Such a process may skip atexit.
-        multiprocessing.util.Finalize(None, prepare_for_exit, exitpriority=0)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from torch_ext.meeting import Meeting
 
+_gloo: Any = getattr(dist, "ProcessGroupGloo", None)  # torch's stubs lack most of it.
 # Gloo's sockets, as (descriptor, inode).
 _connections: set[tuple[int, int]] = set()
 
@@ -17,17 +18,17 @@ _connections: set[tuple[int, int]] = set()
 def create_gloo(meeting: Meeting) -> "dist.ProcessGroupGloo":
     """Connects all ranks. What can be checked is checked first: Gloo waits in vain for a rank that fails."""
     size = len(meeting.global_ranks)
-    options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[call-arg]
+    options = _gloo._Options()
     options._timeout = meeting.timeout
     options._threads = 1  # They serve Gloo's own collectives, which go unused.
-    groups = []
+    groups: list[dist.ProcessGroupGloo] = []
 
     def prepare() -> None:
         options._devices = _create_devices()
         _require_descriptors(size * len(options._devices) + 4)
 
     def connect() -> None:
-        groups.append(dist.ProcessGroupGloo(meeting.private_store("gloo"), meeting.rank, size, options))
+        groups.append(_gloo(meeting.private_store("gloo"), meeting.rank, size, options))
 
     with _noting_new_sockets():
         meeting.gather(prepare)
@@ -36,12 +37,11 @@ def create_gloo(meeting: Meeting) -> "dist.ProcessGroupGloo":
 
 
 def _create_devices() -> list[Any]:
-    gloo: Any = dist.ProcessGroupGloo
     interfaces = [
         name.strip() for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name.strip()
     ]
     try:
-        return [gloo.create_device(interface=name) for name in interfaces] or [gloo.create_default_device()]
+        return [_gloo.create_device(interface=name) for name in interfaces] or [_gloo.create_default_device()]
     except RuntimeError as error:
         raise OSError(f"Gloo cannot listen (GLOO_SOCKET_IFNAME={','.join(interfaces)}): {error}") from error
 

@@ -60,6 +60,7 @@ void Backend::prepare_for_exit() {
 
 std::shared_ptr<Group> Backend::group() const {
   refuse_if_forked(process_);
+  interpreter::admit_caller();
   const std::scoped_lock lock(mutex_);
   if (!group_ && last_failure_) std::rethrow_exception(as_backend_error(*last_failure_));
   TORCH_CHECK_WITH(DistBackendError, group_, "myext: the process group has been destroyed");

@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 
+#include "gpu/fold.h"
 #include "op/lowering.h"
 
 namespace myext {
@@ -85,9 +86,7 @@ void Engine::run_on_shared_device(Op& op, gpu::SharedDevice& shared) {
   const std::vector<double> factors(rounds_.factors(), rounds_.factors() + roster_.seats());
   if (!shared.reserve(tally, *this)) return run_on_host(std::move(op));
   if (op.signature.kind == Kind::kAllToAll) transfer(op.call(), {});  // It reads its tally from them.
-  const Staging staging(op, router_.device(), Aliasing::kSameStart, roster_.rank());
   shared.run(op, factors.data());
-  staging.write_back();
 }
 
 // Every rank gathers all entries in rank order and adds up those with equal indices.
@@ -95,7 +94,8 @@ void Engine::run_sparse(const Op& op) {
   const PlainTensorOps plain;
   const at::Tensor& tensor = op.parts.front().any_tensor();
   const at::Tensor own = tensor.cpu();
-  const DType wide = is_small_float(own.scalar_type()) ? at::kFloat : own.scalar_type();
+  const DType stored = gpu::arithmetic_type(own.scalar_type());
+  const DType wide = gpu::accumulator_type(stored);
   transfer(op.call(), {});
 
   const auto all_gather = [&](const at::Tensor& piece, const std::vector<int64_t>& rows) {
@@ -109,16 +109,17 @@ void Engine::run_sparse(const Op& op) {
                                   counts.const_data_ptr<int64_t>() + counts.numel());
   const bool scaled = op.signature.reduce == ReduceKind::kPremulSum;
   const at::Tensor indices = all_gather(own._indices().t(), rows).t().contiguous();
-  const at::Tensor values =
-      all_gather(scaled ? own._values().to(wide) * op.signature.factor : own._values(), rows);
+  const at::Tensor entries = own._values().view(stored);
+  const at::Tensor values = all_gather(scaled ? entries.to(wide) * op.signature.factor : entries, rows);
 
   const at::Tensor sum =
       at::_sparse_coo_tensor_unsafe(indices, values.to(wide), own.sizes(), own.options().dtype(wide))
           .coalesce();
   if (op.signature.reduce == ReduceKind::kAvg) sum._values().div_(roster_.size());
-  tensor.copy_(at::_sparse_coo_tensor_unsafe(sum._indices().to(tensor.device()),
-                                             sum._values().to(tensor.device(), tensor.scalar_type()),
-                                             own.sizes(), tensor.options(), /*is_coalesced=*/true));
+  tensor.copy_(
+      at::_sparse_coo_tensor_unsafe(sum._indices().to(tensor.device()),
+                                    sum._values().to(tensor.device(), stored).view(tensor.scalar_type()),
+                                    own.sizes(), tensor.options(), /*is_coalesced=*/true));
 }
 
 void Engine::await_gpu_work() {

@@ -250,15 +250,11 @@ void Group::drain() {
 }
 
 void Group::prepare_for_exit() {
-  const bool was_busy = !queue_.idle() || !mailbox_.idle();
   health_.declare(Presence::kExited);
   drain();
   if (gpu::NcclRoute* nccl = router().nccl()) nccl->stop_watching();
   if (gpu::SharedDevice* shared = router().shared()) shared->finish();
   if (network_) network_->announce_exit();
-  // A daemon thread that we have released must be back in Python before that finalises, or the process
-  // aborts.
-  if (was_busy) std::this_thread::sleep_for(2 * kTick);
 }
 
 // The peers let go of the memory before they leave, and its owner after they have left.
@@ -276,9 +272,9 @@ void Group::release_shared_device(gpu::SharedDevice& shared) {
 
 void Group::close() {
   // From a signal handler, in the middle of a collective that now cannot finish.
-  if (queue_.is_mid_collective()) abort("destroyed the group during a collective");
+  if (queue_.is_mid_collective()) abort("called destroy during a collective");
   queue_.close();
-  queue_.abandon(as_backend_error(abandonment(roster(), "destroyed the group with operations pending")));
+  queue_.abandon(as_backend_error(abandonment(roster(), "called destroy with operations pending")));
   if (gpu::NcclRoute* nccl = router().nccl()) nccl->close();
   if (gpu::SharedDevice* shared = router().shared()) release_shared_device(*shared);
   health_.leave();

@@ -8,9 +8,14 @@
 
 #include "core/failure.h"
 #include "os/process.h"
+#include "os/service.h"
 
 namespace myext::interpreter {
 namespace {
+
+pid_t thread_id() { return static_cast<pid_t>(syscall(SYS_gettid)); }
+
+std::atomic<pid_t> finalising_thread{0};
 
 // When the SIGINT came that the main thread has yet to see.
 std::atomic<Clock::time_point> unanswered_since{Clock::time_point::max()};
@@ -29,9 +34,18 @@ void on_sigint() {
 
 }  // namespace
 
+void shut_out_other_threads() { finalising_thread = thread_id(); }
+
+void admit_caller() {
+  const pid_t finalising = finalising_thread.load(std::memory_order_relaxed);
+  if (finalising == 0 || finalising == thread_id() || os::Service::runs_this_thread()) return;
+  const WithoutGil without_gil;
+  while (true) pause();
+}
+
 void run_signal_handlers(Clock::time_point wait_start) {
   // Short waits are spared the GIL.
-  if (since(wait_start) < kTick / 2 || syscall(SYS_gettid) != getpid() || Py_IsInitialized() == 0) return;
+  if (since(wait_start) < kTick / 2 || thread_id() != getpid() || Py_IsInitialized() == 0) return;
   const pybind11::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
 }

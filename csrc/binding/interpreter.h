@@ -21,6 +21,11 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
+// A daemon thread that returns from a call while Python finalises aborts the process. So once the calling
+// thread is about to finalise, `admit_caller` never returns on the user's other threads.
+void shut_out_other_threads();
+void admit_caller();
+
 // On the main thread, runs Python's signal handlers and throws what they raise.
 void run_signal_handlers(Clock::time_point wait_start);
 

@@ -61,6 +61,7 @@ c10::intrusive_ptr<c10d::Work> Group::message(Op&& op, int tag) {
     }
   }
   auto work = c10::make_intrusive<MessageWork>(*this, op, message);
+  hold_memory(op);
   Staging staging(op, device, Aliasing::kSameStart, roster().rank());
   // Another thread may move the data, and knows nothing of this stream.
   gpu::finish_current_stream(op.device);

@@ -113,6 +113,7 @@ void define(py::module_& module) {
   module.def("vector_width", [] { return cpu::name_of(cpu::vector_width()); });
   module.def("set_inside_trace", [](bool inside) { return std::exchange(inside_trace, inside); });
   module.def("watch_sigint", &interpreter::watch_sigint);
+  module.def("shut_out_other_threads", &interpreter::shut_out_other_threads);
   module.def("prepare_for_exit", &Backend::prepare_for_exit, NoGil());
 }
 

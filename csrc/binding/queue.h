@@ -9,6 +9,7 @@
 
 #include "binding/work.h"
 #include "gpu/streams.h"
+#include "op/staging.h"
 #include "os/service.h"
 
 namespace myext {
@@ -16,7 +17,10 @@ namespace myext {
 // A collective that waits for its turn.
 class Job : public Work {
  public:
-  Job(int rank, Op&& call) : Work(rank, call), op(std::move(call)) { inputs_ready.set(op.device); }
+  Job(int rank, Op&& call) : Work(rank, call), op(std::move(call)) {
+    hold_memory(op);
+    inputs_ready.set(op.device);
+  }
 
   Op op;
   gpu::StreamMark inputs_ready;

@@ -71,6 +71,7 @@ void Work::complete(const std::exception_ptr& error) {
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
+  refuse_if_forked(process_);
   const std::scoped_lock lock(mutex_);
   if (!future_) {
     future_ = c10::make_intrusive<c10::ivalue::Future>(
@@ -91,6 +92,7 @@ bool Work::sleep_until_complete(Duration limit) {
 
 bool Work::wait(std::chrono::milliseconds timeout) {
   refuse_if_forked(process_);
+  interpreter::admit_caller();
   if (!isCompleted()) {
     const interpreter::WithoutGil without_gil;
     drive(timeout > Duration::zero() ? std::optional(timeout) : std::nullopt);

@@ -5,18 +5,6 @@
 namespace myext::gpu {
 namespace {
 
-// ATen has no arithmetic on the wider unsigned types, whose sums and products have the signed ones' bits.
-DType arithmetic_type(DType dtype) {
-  if (dtype == at::kUInt16) return at::kShort;
-  if (dtype == at::kUInt32) return at::kInt;
-  return dtype == at::kUInt64 ? at::kLong : dtype;
-}
-
-DType accumulator_type(DType dtype) {
-  if (!is_small_float(dtype)) return dtype;
-  return at::isComplexType(dtype) ? at::kComplexFloat : at::kFloat;
-}
-
 void combine(ReduceKind kind, at::Tensor& total, const at::Tensor& next) {
   // clang-format off
   switch (kind) {
@@ -33,6 +21,17 @@ void combine(ReduceKind kind, at::Tensor& total, const at::Tensor& next) {
 
 }  // namespace
 
+DType arithmetic_type(DType dtype) {
+  if (dtype == at::kUInt16) return at::kShort;
+  if (dtype == at::kUInt32) return at::kInt;
+  return dtype == at::kUInt64 ? at::kLong : dtype;
+}
+
+DType accumulator_type(DType dtype) {
+  if (!is_small_float(dtype)) return dtype;
+  return at::isComplexType(dtype) ? at::kComplexFloat : at::kFloat;
+}
+
 void fold_tensors(const cpu::Reduction& reduction, const std::vector<at::Tensor>& sources, at::Tensor out) {
   const ReduceKind kind = reduction.kind;
   const DType stored = reduction.dtype;
@@ -41,7 +40,9 @@ void fold_tensors(const cpu::Reduction& reduction, const std::vector<at::Tensor>
     at::add_out(out, sources[0], sources[1]);  // One kernel, which itself adds in fp32 and rounds once.
     return;
   }
-  const DType type = arithmetic_type(stored);
+  // Complex numbers add as pairs of reals; ATen would multiply by 1+0j, which turns infinities into NaN.
+  const DType type =
+      kind == ReduceKind::kProduct ? arithmetic_type(stored) : arithmetic_type(c10::toRealValueType(stored));
   // Flipping the top bit makes signed order agree with unsigned order.
   const bool flips = type != stored && (kind == ReduceKind::kMin || kind == ReduceKind::kMax);
   const int64_t top_bit = std::numeric_limits<int64_t>::min() >> (flips ? 64 - 8 * at::elementSize(type) : 0);
@@ -52,7 +53,7 @@ void fold_tensors(const cpu::Reduction& reduction, const std::vector<at::Tensor>
   };
   at::Tensor total = load(0);
   for (size_t index = 1; index < sources.size(); ++index) combine(kind, total, load(index));
-  if (reduction.divisor != 1) (total.is_complex() ? at::view_as_real(total) : total).div_(reduction.divisor);
+  if (reduction.divisor != 1) total.div_(reduction.divisor);
   if (flips) total.bitwise_xor_(top_bit);
   out.view(type).copy_(total);
 }

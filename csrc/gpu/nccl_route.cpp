@@ -66,7 +66,11 @@ c10::intrusive_ptr<c10d::Work> NcclRoute::run_collective(Op& op, bool capturing)
   health_.note_delegated(op.signature);
   captured_ = captured_ || capturing;
   // A capture may not depend on work outside it.
-  if (!capturing) last_collective_.hold_current_stream(op.device);
+  if (!capturing) {
+    last_collective_.hold_current_stream(op.device);
+    // They keep their tensors alive.
+    std::erase_if(last_message_, [](const auto& entry) { return !is_pending(entry.second); });
+  }
   lock.unlock();
 
   const Staging staging(op, device_, Aliasing::kOwnPiece, health_.roster().rank());

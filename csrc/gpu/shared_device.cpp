@@ -75,13 +75,16 @@ bool SharedDevice::reserve(const Signature& tally, Council& council) {
       return true;
     }
   }
+  limit_ = kSmallestSlot;  // This call goes through the host, and the next one tries again.
   return false;
 }
 
-void SharedDevice::run(const Op& op, const double* factors) {
+void SharedDevice::run(Op& op, const double* factors) {
   const PlainTensorOps plain;
   last_use_.hold_current_stream(device_);  // The call before may have come from another stream.
+  const Staging staging(op, device_, Aliasing::kSameStart, seat());
   for (const Part& part : op.parts) cpu::run(*this, steps_.build(op.signature, part, seats(), factors));
+  staging.write_back();
   last_use_.set(device_);
 }
 

@@ -22,8 +22,8 @@ class SharedDevice final : public cpu::Slots {
 
   // Makes room for a call whose signatures have been compared. False on every rank if there is none at all.
   bool reserve(const Signature& tally, Council& council);
-  // Enqueues the call on the current stream. Its tensors are contiguous and on this device.
-  void run(const Op& op, const double* factors);
+  // Enqueues the call on the current stream.
+  void run(Op& op, const double* factors);
 
   shm::Courier& courier() { return *courier_; }
   bool idle() const { return last_use_.passed(); }

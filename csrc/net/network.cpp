@@ -122,7 +122,7 @@ void Network::flush_notices() {
 }
 
 void Network::announce_exit() {
-  if (!health_.failed()) notify_all({Subject::kExit}, {});
+  if (!health_.failed() && !exit_announced_.exchange(true)) notify_all({Subject::kExit}, {});
   flush_notices();
   if (health_.failed()) hang_up();  // Rather now than on the watchdog while Python finalises.
 }
@@ -178,14 +178,28 @@ Standings Network::survey() {
 }
 
 void Network::listen() {
-  std::vector<std::byte> notice(sizeof(Header) + kMaxNoticePayload);
-  while (!wire_.is_cut()) {
-    const Wire::Transfer transfer = wire_.receive(kNoRank, kNoticeTag, notice);
-    if (!wire_.wait(transfer)) {
-      // A peer died in the middle of a notice. Those who need that peer will find out.
-      if (!wire_.is_cut()) std::this_thread::sleep_for(kTick);
-      continue;
+  take_notices(kNoRank);
+  // A peer has gone in the middle of a notice, and from now on Gloo would pick it for every any-source
+  // receive.
+  try {
+    for (int rank = 0; rank < roster_.size() && !wire_.is_cut(); ++rank) {
+      if (roster_.is_neighbour(rank)) continue;
+      peer_listeners_.emplace_back().start("myext-listen", {}, [this, rank] {
+        take_notices(rank);
+        note_lost(rank);
+      });
     }
+  } catch (const std::system_error& error) {
+    health_.fail(abandonment(roster_, "lost a peer and could not go on listening", error.what()));
+  }
+}
+
+// Returns when a connection breaks.
+void Network::take_notices(int peer) {
+  std::vector<std::byte> notice(sizeof(Header) + kMaxNoticePayload);
+  while (true) {
+    const Wire::Transfer transfer = wire_.receive(peer, kNoticeTag, notice);
+    if (!wire_.wait(transfer)) return;
     Header header{};
     std::memcpy(&header, notice.data(), sizeof(Header));
     try {
@@ -292,6 +306,7 @@ void Network::close() {
   watchdog_.stop();
   hang_up();
   listener_.join();
+  peer_listeners_.clear();
   completions_.stop();
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <list>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -80,6 +81,7 @@ class Network final : public shm::FarRanks, public shm::FarMail {
   void notify_all(Header header, std::span<const std::byte> payload);
   void track(Wire::Transfer transfer, Done done);
   void listen();
+  void take_notices(int peer);
   void handle(int peer, const Header& header, Bytes payload);
   void watch();
   void report_departed_neighbours();
@@ -98,6 +100,7 @@ class Network final : public shm::FarRanks, public shm::FarMail {
   Completions completions_{wire_};
 
   std::once_flag announced_;
+  std::atomic<bool> exit_announced_{false};
   std::mutex survey_mutex_;
   std::mutex mutex_;
   std::condition_variable heard_;
@@ -112,6 +115,7 @@ class Network final : public shm::FarRanks, public shm::FarMail {
   uint64_t probes_ = 0;
 
   os::Service listener_;
+  std::list<os::Service> peer_listeners_;
   os::Ticker watchdog_;
 };
 

@@ -1,5 +1,6 @@
 #include "op/lowering.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 
 #include <cmath>
@@ -191,7 +192,11 @@ void Lowering::check_tensor(const at::Tensor& tensor, const at::Tensor& first, b
     reject(c10::str("only dense tensors are supported, and sparse COO ones in all_reduce; got ",
                     tensor.toString()));
   }
-  if (tensor.numel() != 0 && tensor.storage().nbytes() == 0) reject("a tensor's storage has been freed");
+  if (tensor.storage().nbytes() < at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
+                                                                   tensor.element_size(),
+                                                                   tensor.storage_offset())) {
+    reject(c10::str("the storage of a tensor of size ", tensor.sizes(), " has been freed or shrunk"));
+  }
   if (written && !tensor.is_contiguous() && tensor.numel() != 0 &&
       at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
     reject(c10::str("cannot write to a tensor whose elements share memory (size ", tensor.sizes(),

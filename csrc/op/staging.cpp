@@ -27,6 +27,11 @@ void visit_extents(const Side& side, size_t part, int rank, const Visit& visit) 
   }
 }
 
+bool is_in_place(const Part& part) {
+  return part.in.counts.size() == 1 && part.out.counts.size() == 1 &&
+         part.in.tensors[0].is_same(part.out.tensors[0]);
+}
+
 // ATen cannot copy every dtype that we can move, but it can copy integers of the same width.
 void copy_elements(const at::Tensor& to, const at::Tensor& from) {
   const PlainTensorOps plain;
@@ -47,6 +52,17 @@ PlainTensorOps::PlainTensorOps()
              c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                  c10::DispatchKeySet({c10::DispatchKey::Python, c10::DispatchKey::PythonTLSSnapshot})) {}
 
+void hold_memory(Op& op) {
+  if (op.signature.kind == Kind::kSparseAllReduce) return;  // Its result replaces the tensor's memory.
+  const PlainTensorOps plain;
+  for (Part& part : op.parts) {
+    const bool in_place = is_in_place(part);
+    for (at::Tensor& tensor : part.in.tensors) tensor = tensor.variable_data();
+    for (at::Tensor& tensor : part.out.tensors)
+      tensor = in_place ? part.in.tensors[0] : tensor.variable_data();
+  }
+}
+
 Staging::Staging(Op& op, c10::Device device, Aliasing aliasing, int rank) : device_(device) {
   for (Part& part : op.parts) stage(part);
   separate(op, aliasing, rank);
@@ -62,8 +78,7 @@ void Staging::stage(Part& part) {
   const auto usable = [&](const at::Tensor& tensor) {
     return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() && tensor.device() == device_;
   };
-  const bool in_place = part.in.tensors.size() == 1 && part.out.tensors.size() == 1 &&
-                        part.in.counts.size() == 1 && part.in.tensors[0].is_same(part.out.tensors[0]);
+  const bool in_place = is_in_place(part);
   for (at::Tensor& tensor : part.in.tensors) {
     if (usable(tensor)) continue;
     at::Tensor copy = scratch_like(tensor);

@@ -22,11 +22,13 @@ class Service {
   Service(const Service&) = delete;
   Service& operator=(const Service&) = delete;
 
+  static bool runs_this_thread() { return on_service_; }
   bool started() const { return thread_.joinable(); }
 
   void start(const char* name, const std::weak_ptr<void>& owner, std::function<void()> body) {
     thread_ = std::thread([name, keep_alive = owner.lock(), body = std::move(body)] {
       pthread_setname_np(pthread_self(), name);
+      on_service_ = true;
       body();
     });
   }
@@ -41,6 +43,7 @@ class Service {
   }
 
  private:
+  static inline thread_local bool on_service_ = false;
   std::thread thread_;
 };
 

@@ -119,11 +119,26 @@ Activity Health::activity() const {
 }
 
 void Health::check_members() {
-  const Activity current = activity();
-  for (int rank = 0; rank < roster_.size(); ++rank) {
-    const Standing peer = standing(rank);
-    if (peer.gone() && peer.finished < current.sequence) throw fail(departure(roster_, current, rank, peer));
+  // Each query walks the kernel's list of locks, so a large host is covered over several calls.
+  constexpr int kSeatsPerCheck = 32;
+  std::unique_lock lock(mutex_);
+  const Activity current{collective_, sequence()};
+  Standings peers(far_departures_.begin(), far_departures_.end());
+  const int first = std::exchange(next_seat_, (next_seat_ + kSeatsPerCheck) % roster_.seats());
+  lock.unlock();
+  for (int step = 0; step < std::min(kSeatsPerCheck, roster_.seats()); ++step) {
+    const int rank = roster_.neighbours()[(first + step) % roster_.seats()];
+    peers.emplace_back(rank, standing(rank));
   }
+  std::erase_if(peers, [&](const auto& peer) {
+    return !peer.second.gone() || peer.second.finished >= current.sequence;
+  });
+  if (peers.empty()) return;
+  // If some have only followed another out, a death is the likelier cause.
+  const auto& [rank, peer] = *std::ranges::min_element(peers, {}, [](const auto& entry) {
+    return std::pair(entry.second.presence != Presence::kDied, entry.first);
+  });
+  throw fail(departure(roster_, current, rank, peer));
 }
 
 Standings Health::survey() {

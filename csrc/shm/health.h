@@ -81,6 +81,7 @@ class Health {
   mutable std::mutex mutex_;
   std::optional<Failure> failure_;
   Signature collective_;
+  int next_seat_ = 0;
   std::map<int, Standing> far_departures_;
 };
 

@@ -171,7 +171,8 @@ void Mailbox::close() {
   wake_.notify_one();
   postbox_.bell().ring();
   helper_.join();
-  postbox_.cancel(std::make_exception_ptr(abandonment(health_.roster(), "destroyed the group")), true);
+  postbox_.cancel(
+      std::make_exception_ptr(abandonment(health_.roster(), "called destroy with a message pending")), true);
   advance();
 }
 
