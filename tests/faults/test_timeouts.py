@@ -119,7 +119,8 @@ def test_monitored_barrier_names_every_missing_rank(placement):
         """\
 myext: ranks 1, 2, 3 did not arrive within the timeout of 0.3 s for collective 2 of group "default" (ranks 0-3)
   waiting in: barrier
-  ranks 1, 2, 3: last ran all_gather int64[1] (collective 1)""",
+  ranks 1, 2, 3: last ran all_gather int64[1] (collective 1)
+Rank 0 timed out in monitoredBarrier. Ranks 1, 2, 3 failed to pass monitoredBarrier.""",
     )
 
 
