@@ -12,7 +12,7 @@ from torch_ext import _native
 
 
 class _AfterExitHandlers:
-    """atexit lets go of its handlers once all have run, so `__del__` comes after any that still communicate."""
+    """atexit drops its handlers once all have run, so `__del__` comes after any that still communicate."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
