@@ -23,12 +23,13 @@ def serve_store():
 def test_rank_and_size_come_from_arguments_or_elsewhere_in_any_mix(method, tmp_path):
     # What is passed as an argument. torch takes the rest from the environment, or all of it from the URL.
     mixes = [("rank", "world_size"), (), ("rank",), ("world_size",)][: {"env": 4, "store": 1}.get(method, 2)]
-    # The test serves the stores, as torchrun's agent does, so that no port has to be guessed.
     servers = [serve_store() for _ in mixes]
     ports = [server.port for server in servers]
+    if method == "tcp":  # Rank 0 serves the store. Otherwise the test does, as torchrun's agent would.
+        servers.clear()
 
     def body(job):
-        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = str(method == "env")
         for port, passed in zip(ports, mixes, strict=True):
             facts = {"rank": job.rank, "world_size": job.size}
             options = {name: facts.pop(name) for name in passed}
