@@ -1,0 +1,189 @@
+"""Runs seeded random traffic on 2 to 8 ranks and checks every result; then kills ranks at random moments.
+
+python -m tests.soak --operations 1000000 --kills 200
+"""
+
+import argparse
+import itertools
+import os
+import random
+import signal
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+
+from tests.ranks import job_folder, run_placed
+
+WORLD_SIZES = range(2, 9)
+LONGEST = 400_000  # Elements: several chunks of every algorithm.
+MOST_PENDING = 8
+
+
+class Traffic:
+    """One rank's side of a random sequence of operations, which every rank draws alike from the seed."""
+
+    def __init__(self, seed, subgroups):
+        self.random = random.Random(seed)
+        self.rank, world = dist.get_rank(), dist.get_world_size()
+        generator = torch.Generator().manual_seed(seed)
+        # Small whole numbers, whose sums are exact in every dtype.
+        data = torch.randint(-15, 16, (world, 2 * LONGEST), generator=generator)
+        self.tables = [data.to(dtype) for dtype in (torch.float32, torch.bfloat16, torch.int64)]
+        self.groups = [(list(range(world)), dist.group.WORLD)]
+        for _ in range(subgroups):
+            members = sorted(self.random.sample(range(world), self.random.randint(2, world)))
+            self.groups.append((members, dist.new_group(members)))
+        self.pending = []
+        self.operations = (
+            *(self.all_reduce, self.reduce, self.reduce_scatter, self.broadcast, self.all_gather),
+            *(self.gather, self.scatter, self.all_to_all, self.ring, self.barrier),
+        )
+
+    def run(self, steps):
+        for step in steps:
+            self.start(step)
+        self.settle(0)
+
+    def start(self, step):
+        draw = self.random
+        operation, table = draw.choice(self.operations), draw.choice(self.tables)
+        members, group = draw.choice(self.groups)
+        size = int((LONGEST if draw.random() < 0.02 else 3000) ** draw.random()) - 1
+        offset, root, asynchronous = draw.randrange(LONGEST), draw.choice(members), draw.random() < 0.4
+        keep = draw.randrange(MOST_PENDING)
+        if self.rank in members:
+            self.members, self.root, self.me = members, root, members.index(self.rank)
+            self.options = {"group": group, "async_op": asynchronous}
+            works, outputs, expected = operation(table[members, offset : offset + size])
+            self.pending.append((f"step {step}: {operation.__name__}", works, outputs, expected))
+        self.settle(keep)
+
+    def settle(self, keep):
+        while len(self.pending) > keep:
+            label, works, outputs, expected = self.pending.pop(0)
+            for work in filter(None, works):
+                work.wait()
+            assert torch.equal(outputs, expected), label
+
+    # Each takes a row of data for every member, and returns its works, its output and what that must become.
+
+    def all_reduce(self, rows):
+        own = rows[self.me].clone()
+        return [dist.all_reduce(own, **self.options)], own, rows.sum(0)
+
+    def reduce(self, rows):
+        own = rows[self.me].clone()
+        work = dist.reduce(own, self.root, dist.ReduceOp.MAX, **self.options)
+        return [work], own, rows.amax(0) if self.rank == self.root else rows[self.me]
+
+    def reduce_scatter(self, rows):
+        expected = rows.sum(0).tensor_split(len(rows))[self.me]
+        out = torch.empty_like(expected)
+        return (
+            [dist.reduce_scatter(out, list(rows[self.me].tensor_split(len(rows))), **self.options)],
+            out,
+            expected,
+        )
+
+    def broadcast(self, rows):
+        own = rows[self.me].clone()
+        return [dist.broadcast(own, self.root, **self.options)], own, rows[self.members.index(self.root)]
+
+    def all_gather(self, rows):
+        out = torch.empty(rows.shape[::-1], dtype=rows.dtype).t()  # Strided.
+        return [dist.all_gather(list(out), rows[self.me], **self.options)], out, rows
+
+    def gather(self, rows):
+        at_root = self.rank == self.root
+        out = torch.empty_like(rows) if at_root else rows
+        return (
+            [dist.gather(rows[self.me], list(out) if at_root else None, self.root, **self.options)],
+            out,
+            rows,
+        )
+
+    def scatter(self, rows):
+        out = torch.empty_like(rows[0])
+        inputs = list(rows) if self.rank == self.root else None
+        return [dist.scatter(out, inputs, self.root, **self.options)], out, rows[self.me]
+
+    def all_to_all(self, rows):
+        expected = rows.tensor_split(len(rows), dim=1)[self.me]
+        out = torch.empty(expected.shape, dtype=rows.dtype)
+        return (
+            [dist.all_to_all(list(out), list(rows[self.me].tensor_split(len(rows))), **self.options)],
+            out,
+            expected,
+        )
+
+    def ring(self, rows):
+        out, group = torch.empty_like(rows[0]), self.options["group"]
+        following, preceding = self.members[(self.me + 1) % len(rows)], self.members[self.me - 1]
+        works = [dist.isend(rows[self.me], following, group), dist.irecv(out, preceding, group)]
+        return works, out, rows[self.me - 1]
+
+    def barrier(self, rows):
+        return [dist.barrier(**self.options)], rows, rows
+
+
+def deal(ranks, hosts):
+    return "".join(chr(ord("a") + rank % hosts) for rank in range(ranks))
+
+
+def soak(operations, seed, hosts=1):
+    """Spreads at least that many operations evenly over the world sizes."""
+    share = -(-operations // len(WORLD_SIZES))
+    for ranks in WORLD_SIZES:
+        run_placed(
+            lambda rank, ranks=ranks: Traffic(seed + ranks, subgroups=3).run(range(share)),
+            deal(ranks, hosts),
+            group_timeout=60,
+            timeout=60 + share / 10,
+        )
+        print(f"{ranks} ranks: {share} operations, all right", flush=True)
+
+
+def kill_once(seed, hosts=1):
+    """Returns the seconds from the kill until the last survivor had raised."""
+    draw = random.Random(seed)
+    ranks = draw.choice(WORLD_SIZES)
+    victim, delay = draw.randrange(ranks), draw.uniform(0, 0.2)
+
+    def die():
+        (job_folder() / "killed").write_text(repr(time.monotonic()))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def body(rank):
+        traffic = Traffic(seed, subgroups=0)
+        try:
+            dist.barrier()
+            if rank == victim:
+                threading.Timer(delay, die).start()
+            traffic.run(itertools.count())
+        except dist.DistBackendError as error:
+            assert str(error).startswith(f"myext: rank {victim} "), str(error)
+            return time.monotonic() - float((job_folder() / "killed").read_text())
+
+    delays = run_placed(body, deal(ranks, hosts), casualties=[victim])
+    return max(delay for rank, delay in enumerate(delays) if rank != victim)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--operations", type=int, default=1_000_000)
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--hosts", type=int, default=1, help="deal the ranks onto this many pretend hosts")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    soak(options.operations, options.seed, options.hosts)
+    if delays := sorted(kill_once(options.seed + kill, options.hosts) for kill in range(options.kills)):
+        median = delays[len(delays) // 2]
+        print(
+            f"{len(delays)} kills: all had raised after {median:.2f} s (median), {delays[-1]:.2f} s (worst)"
+        )
+
+
+if __name__ == "__main__":
+    main()
