@@ -2,29 +2,12 @@
 
 #include <cstring>
 
-#include "cpu/lanes.h"
-
 namespace myext::cpu {
 namespace {
 
 constexpr size_t kLeastBytesPerThread = 64 * kKiB;
-// An output beyond this leaves the cache anyway.
+// An output beyond this leaves the cache anyway, so reading each line only to overwrite it would be wasted.
 constexpr size_t kCachedOutputBytes = 16 * kMiB;
-
-// Writes past the cache, which saves reading each line from memory only to overwrite it.
-void copy_uncached(std::byte* to, const std::byte* from, size_t bytes) {
-  size_t done = 0;
-#ifdef __x86_64__
-  done = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kCacheLine);
-  std::memcpy(to, from, done);
-  for (const size_t end = done + round_down_to_line(bytes - done); done < end; done += sizeof(__m128i)) {
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
-  }
-  _mm_sfence();
-#endif
-  std::memcpy(to + done, from + done, bytes - done);
-}
 
 }  // namespace
 
@@ -45,13 +28,19 @@ void HostSlots::share_out(size_t bytes, const Body& body) {
 
 void HostSlots::expect_output(size_t bytes) { bypass_cache_ = bytes >= kCachedOutputBytes; }
 
-void HostSlots::copy(std::byte* to, const std::byte* from, size_t bytes) {
-  share_out(bytes, [&](size_t begin, size_t end) { std::memcpy(to + begin, from + begin, end - begin); });
+void HostSlots::copy(std::byte* to, const std::byte* from, size_t bytes, bool uncached) {
+  share_out(bytes, [&](size_t begin, size_t end) {
+    if (uncached) return shm::copy_uncached(to + begin, from + begin, end - begin);
+    std::memcpy(to + begin, from + begin, end - begin);
+  });
+}
+
+void HostSlots::copy_in(std::byte* to, const std::byte* from, size_t bytes) {
+  stores_.store(bytes, [&](bool uncached) { copy(to, from, bytes, uncached); });
 }
 
 void HostSlots::copy_out(std::byte* to, const std::byte* from, size_t bytes) {
-  if (!bypass_cache_) return copy(to, from, bytes);
-  share_out(bytes, [&](size_t begin, size_t end) { copy_uncached(to + begin, from + begin, end - begin); });
+  copy(to, from, bytes, bypass_cache_);
 }
 
 void HostSlots::fold(const Fold& job) {

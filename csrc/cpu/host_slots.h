@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "cpu/slots.h"
+#include "shm/stores.h"
 
 namespace myext::cpu {
 
@@ -21,7 +22,8 @@ class HostSlots final : public Slots {
   void fold(const Fold& job) override;
 
  private:
-  void copy(std::byte* to, const std::byte* from, size_t bytes) override;
+  void copy(std::byte* to, const std::byte* from, size_t bytes, bool uncached);
+  void copy_in(std::byte* to, const std::byte* from, size_t bytes) override;
   void copy_out(std::byte* to, const std::byte* from, size_t bytes) override;
 
   template <class Body>
@@ -30,6 +32,7 @@ class HostSlots final : public Slots {
   ParallelFor parallel_for_;
   int threads_ = 1;
   bool bypass_cache_ = false;
+  shm::StoreChooser stores_;
 };
 
 }  // namespace myext::cpu

@@ -13,7 +13,8 @@ namespace myext::cpu {
 // are written against this alone, so they serve host memory and a shared GPU alike.
 //
 // A rank writes its outbox, exchanges, and reads the inboxes. It writes the same buffer again only after the
-// next exchange, which every peer enters after its reads.
+// next exchange, which every peer enters after its reads. The outbox may be an inbox, so a place in it is
+// written only once that place in the inboxes has been read, or by the fold that reads it.
 class Slots {
  public:
   Slots(shm::Rounds& rounds, int seat, int seats) : rounds_(rounds), seat_(seat), sources_(seats) {}
@@ -34,7 +35,7 @@ class Slots {
   }
 
   void put(size_t offset, Bytes from) {
-    if (!from.empty()) copy(outbox() + offset, from.data(), from.size());
+    if (!from.empty()) copy_in(outbox() + offset, from.data(), from.size());
   }
   void get(Bytes to, int seat, size_t offset) {
     if (!to.empty()) copy_out(to.data(), inbox(seat) + offset, to.size());
@@ -63,14 +64,17 @@ class Slots {
     tuning_ = tuning;
   }
 
-  virtual void copy(std::byte* to, const std::byte* from, size_t bytes) = 0;
-  virtual void copy_out(std::byte* to, const std::byte* from, size_t bytes) { copy(to, from, bytes); }
+  virtual void copy_in(std::byte* to, const std::byte* from, size_t bytes) = 0;
+  virtual void copy_out(std::byte* to, const std::byte* from, size_t bytes) = 0;
   // Returns when all copies and folds so far are complete.
   virtual void flush() {}
 
  private:
   std::byte* buffer(int seat, int turn) const {
-    return memory_ + static_cast<size_t>(2 * seat + turn) * tuning_.capacity;
+    // Two ranks swap one pair of buffers instead, so each writes lines that it has just read and already
+    // owns. That halves the traffic between their caches.
+    const int index = seats() == 2 ? seat ^ turn : 2 * seat + turn;
+    return memory_ + static_cast<size_t>(index) * tuning_.capacity;
   }
 
   shm::Rounds& rounds_;

@@ -14,7 +14,7 @@ struct Tuning {
   size_t direct_limit;    // Each rank reduces everything itself while it would read no more than this.
 
   // Chunks that stay in the core's own cache.
-  static constexpr Tuning for_host(size_t capacity) { return {capacity, 256 * kKiB, 16 * kKiB, 32 * kKiB}; }
+  static constexpr Tuning for_host(size_t capacity) { return {capacity, 256 * kKiB, 64 * kKiB, 128 * kKiB}; }
   // A round costs context switches, or a fork and join of threads, so there are fewer and larger ones.
   static constexpr Tuning for_costly_rounds(size_t capacity) {
     return {capacity, capacity, 256 * kKiB, 256 * kKiB};
@@ -29,7 +29,7 @@ struct Tuning {
 
   // For data that flows one way: several chunks, so that the writer and the readers work at the same time.
   size_t one_way_chunk(size_t bytes) const {
-    return std::clamp(round_up_to_line(bytes / 8), std::min(pipeline_chunk, chunk), chunk);
+    return std::clamp(round_up_to_line(bytes / 4), std::min(pipeline_chunk, chunk), chunk);
   }
 
   // The room for each seat, where a slot holds something for every one.

@@ -19,14 +19,17 @@ class DeviceCourier final : public shm::Courier {
         device_(memory.device()),
         stream_(pool_stream(device_)) {}
 
-  void copy(std::byte* to, const std::byte* from, size_t bytes) override {
+  void fill(std::byte* cell, Bytes from) override { copy(cell, from.data(), from.size()); }
+  void empty(const std::byte* cell, Bytes to) override { copy(to.data(), cell, to.size()); }
+
+ private:
+  void copy(std::byte* to, const std::byte* from, size_t bytes) {
     const PlainTensorOps plain;
     const c10::OptionalStreamGuard on_own_stream(stream_);
     copy_memory(to, from, bytes, device_);
     finish_current_stream(device_);
   }
 
- private:
   c10::Device device_;
   std::optional<c10::Stream> stream_;
 };
@@ -109,7 +112,7 @@ void SharedDevice::fold(const cpu::Fold& job) {
   sources.reserve(job.sources.size());
   for (const std::byte* source : job.sources) sources.push_back(view(source));
   fold_tensors(job.reduction, sources, view(job.out));
-  if (job.echo != nullptr) copy(job.echo + job.begin, job.out + job.begin, bytes);
+  if (job.echo != nullptr) copy_in(job.echo + job.begin, job.out + job.begin, bytes);
 }
 
 }  // namespace myext::gpu

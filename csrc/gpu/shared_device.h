@@ -40,9 +40,10 @@ class SharedDevice final : public cpu::Slots {
       : Slots(rounds, roster.seat(), roster.seats()), device_(device), platform_(platform) {}
 
   at::Tensor share(size_t bytes, Council& council);
-  void copy(std::byte* to, const std::byte* from, size_t bytes) override {
+  void copy_in(std::byte* to, const std::byte* from, size_t bytes) override {
     copy_memory(to, from, bytes, device_);
   }
+  void copy_out(std::byte* to, const std::byte* from, size_t bytes) override { copy_in(to, from, bytes); }
   void flush() override { finish_current_stream(device_); }
 
   c10::Device device_;

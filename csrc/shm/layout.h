@@ -87,7 +87,7 @@ class Layout {
   constexpr Layout(std::byte* base, int seats)
       : base_(base),
         seats_(seats),
-        cell_bytes_(std::min(32 * kKiB, round_down_to_line(kMailBytes / seats_ / kCellsPerRing))),
+        cell_bytes_(std::min(64 * kKiB, round_down_to_line(kMailBytes / seats_ / kCellsPerRing))),
         rings_(sizeof(HostBlock) + seats_ * sizeof(SeatBlock)),
         slots_(ceil_div(rings_ + seats_ * seats_ * sizeof(Ring), kPage) * kPage),
         mail_(slots_ + seats_ * 2 * kSlotBytes),

@@ -9,6 +9,7 @@
 #include "core/clock.h"
 #include "core/signature.h"
 #include "shm/layout.h"
+#include "shm/stores.h"
 
 namespace myext::shm {
 
@@ -25,13 +26,20 @@ class Courier {
   std::byte* cell(int from, int to, uint64_t number) const {
     return memory_.data() + ((to * seats_ + from) * kCellsPerRing + number % kCellsPerRing) * cell_bytes_;
   }
-  // Returns when the bytes have arrived.
-  virtual void copy(std::byte* to, const std::byte* from, size_t bytes) { std::copy_n(from, bytes, to); }
+  // Both return when the bytes have arrived.
+  virtual void fill(std::byte* cell, Bytes from) {
+    stores_.store(from.size(), [&](bool uncached) {
+      if (uncached) return copy_uncached(cell, from.data(), from.size());
+      std::ranges::copy(from, cell);
+    });
+  }
+  virtual void empty(const std::byte* cell, Bytes to) { std::copy_n(cell, to.size(), to.data()); }
 
  private:
   Bytes memory_;
   size_t seats_;
   size_t cell_bytes_;
+  StoreChooser stores_;
 };
 
 // One send or recv. The signature's root is the peer.

@@ -119,7 +119,7 @@ bool Postbox::flush(int seat) {
     Courier& courier = courier_of(*message);
     const Bytes payload = has_payload ? window(message->data, message->moved, courier.cell_bytes()) : Bytes{};
     if (!payload.empty()) {
-      courier.copy(courier.cell(roster_.seat(), seat, neighbour.filled), payload.data(), payload.size());
+      courier.fill(courier.cell(roster_.seat(), seat, neighbour.filled), payload);
       message->moved += payload.size();
     }
     Cell& cell = ring.cells[neighbour.filled % kCellsPerRing];
@@ -160,7 +160,7 @@ void Postbox::receive(int peer, const Envelope& envelope, const std::byte* paylo
     Courier& courier = courier_of(*message);
     const Bytes target = window(message->data, message->moved, courier.cell_bytes());
     if (envelope.length != target.size()) corrupt(peer);
-    courier.copy(target.data(), courier.cell(roster_.seat_of(peer), roster_.seat(), cell), target.size());
+    courier.empty(courier.cell(roster_.seat_of(peer), roster_.seat(), cell), target);
     if ((message->moved += target.size()) < message->data.size()) return;
     accepted_.erase({peer, envelope.id});
     end(message);

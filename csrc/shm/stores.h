@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "core/bytes.h"
+#include "core/clock.h"
+
+namespace myext::shm {
+
+// Writes past the cache, where the CPU can.
+void copy_uncached(std::byte* to, const std::byte* from, size_t bytes);
+
+// Chooses how to write memory that another rank will read.
+//
+// Through the cache is quickest if the two cores share one. If they do not (other sockets or chiplets), each
+// line must first be fetched back from its last reader, and going through main memory is three times as fast.
+// Threads migrate and hypervisors hide the topology, so this times both ways now and then.
+class StoreChooser {
+ public:
+  // Calls write(uncached).
+  template <class Write>
+  void store(size_t bytes, const Write& write) {
+    if (bytes < kLeastBytes) return write(false);
+    const unsigned step = step_++ % kCycle;
+    if (step >= 2 * kTrials) return write(cost_[0] > kAdvantage * cost_[1]);
+    const bool uncached = step >= kTrials;
+    const Clock::time_point start = Clock::now();
+    write(uncached);
+    const double cost = static_cast<double>((Clock::now() - start).count()) / static_cast<double>(bytes);
+    // The first lap over the buffers still finds them as the other way left them.
+    cost_[uncached] = step % kTrials <= kWarmUp ? cost : std::min(cost_[uncached], cost);
+  }
+
+ private:
+  static constexpr size_t kLeastBytes = 16 * kKiB;
+  static constexpr unsigned kWarmUp = 8;
+  static constexpr unsigned kTrials = 12;
+  static constexpr unsigned kCycle = 512;
+  static constexpr double kAdvantage = 1.75;  // The reader pays for uncached stores too.
+
+  unsigned step_ = 0;
+  std::array<double, 2> cost_{};
+};
+
+}  // namespace myext::shm
