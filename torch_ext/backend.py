@@ -14,7 +14,7 @@ from torch_ext import __version__, _native
 from torch_ext.gpu import Platform
 from torch_ext.inspection import find_backend
 from torch_ext.lifetime import wind_down_at_exit
-from torch_ext.meeting import Meeting, spell
+from torch_ext.meeting import Invitation, Meeting, meet, spell
 from torch_ext.neighbours import Doorway, cpu_quota, usable_cores
 from torch_ext.network import create_gloo
 from torch_ext.settings import CHECKS, Settings
@@ -53,12 +53,12 @@ def create_group(
     timeout: timedelta,
     nccl_options: Any = None,
 ) -> "Backend":
-    meeting = Meeting(store, name, rank, global_ranks, timeout, _departure_test())
-    with Doorway(timeout) as doorway:
-        backend, spans_hosts = _Rendezvous(meeting, doorway, nccl_options).run()
-    if spans_hosts:
-        backend._connect(create_gloo(meeting))
-    meeting.adjourn()
+    with meet(Invitation(store, name, rank, global_ranks, timeout, _departure_test())) as meeting:
+        with Doorway(timeout) as doorway:
+            backend, spans_hosts = _Rendezvous(meeting, doorway, nccl_options).run()
+        if spans_hosts:
+            backend._connect(create_gloo(meeting))
+        meeting.adjourn()
     enable_tracing()
     wind_down_at_exit(os.getpid())
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

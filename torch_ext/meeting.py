@@ -1,15 +1,29 @@
-"""Lets the ranks of a new group exchange values through the store, so that they succeed or fail together."""
+"""Lets the ranks of a new group exchange values, so that they succeed or fail together.
 
+Rank 0 collects a value from each rank and hands back the list. Ranks that can reach it on a Unix socket talk
+there, which is many times quicker than a store; the others use the store.
+
+A store may still hold the keys of an earlier group with the same name, after a destroy or a restart. So all
+keys lie under a token that rank 0 draws, and a rank only believes a list that has its own nonce in it. Waiting
+is by polling, which unlike `Store.wait` notices Ctrl-C and dead ranks.
+"""
+
+import contextlib
 import json
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch.distributed as dist
 
+from torch_ext import sockets
+
 _SECONDS_BETWEEN_CHECKS = 0.2
+_Entry = dict[str, Any]
 
 
 def spell(global_ranks: Sequence[int]) -> str:
@@ -17,125 +31,247 @@ def spell(global_ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(global_ranks) > 1)} {', '.join(map(str, global_ranks))}"
 
 
-class Meeting:
-    """Rank 0 collects a value from each rank and publishes the list, which keeps the store's load linear.
+@dataclass(frozen=True)
+class Invitation:
+    """What each member of a new group knows beforehand."""
 
-    A store may still hold the keys of an earlier group with the same name, after a destroy or a restart.
-    So all keys lie under a token that rank 0 draws, and a rank only believes a list that has its own nonce
-    in it. Waiting is by polling, which unlike `Store.wait` notices Ctrl-C and dead ranks.
-    """
+    store: dist.Store
+    name: str
+    rank: int
+    global_ranks: Sequence[int]
+    timeout: timedelta
+    has_left: Callable[[int], bool]
+    """Whether a global rank is known to be gone."""
 
-    def __init__(
-        self,
-        store: dist.Store,
-        name: str,
-        rank: int,
-        global_ranks: Sequence[int],
-        timeout: timedelta,
-        has_left: Callable[[int], bool],
-    ) -> None:
-        self.name = name
-        self.rank = rank
-        self.global_ranks = global_ranks
-        self.timeout = timeout
-        self._store = store
-        self._has_left = has_left
-        self._nonce = secrets.token_hex(8)
-        self._token = self._nonce if rank == 0 else ""
+
+def meet(invitation: Invitation) -> "Meeting":
+    return _Chair(invitation) if invitation.rank == 0 else _Guest(invitation)
+
+
+class Meeting(contextlib.ExitStack):
+    """One rank's part in it. Leaving the context closes its sockets."""
+
+    def __init__(self, invitation: Invitation) -> None:
+        super().__init__()
+        self.name = invitation.name
+        self.rank = invitation.rank
+        self.global_ranks = invitation.global_ranks
+        self.timeout = invitation.timeout
+        self._store = invitation.store
+        self._has_left = invitation.has_left
+        self._nonce = secrets.token_hex(16)
+        self._token = ""
         self._step = 0
-        if rank == 0 and len(global_ranks) > 1:
-            store.set("token", self._token)
 
     def gather(self, contribute: Callable[[], Any]) -> list[Any]:
         """Returns what `contribute` returned on each rank. If it raises on any, this raises on all."""
         cause = None
+        entry: _Entry = {"rank": self.rank, "nonce": self._nonce}
         try:
-            entry = {"nonce": self._nonce, "value": contribute()}
+            entry["value"] = contribute()
         except Exception as error:
             cause = error
-            entry = {"nonce": self._nonce, "error": str(error) or type(error).__name__}
+            entry["error"] = str(error) or type(error).__name__
         self._step += 1
-        entries = self._collect(entry) if self.rank == 0 else self._report(entry)
+        entries = self._exchange(entry)
         ranks_by_error: dict[str, list[int]] = {}
-        for global_rank, other in zip(self.global_ranks, entries, strict=True):
+        for other in entries:
             if "error" in other:
-                ranks_by_error.setdefault(other["error"], []).append(global_rank)
+                ranks_by_error.setdefault(other["error"], []).append(other["rank"])
         if ranks_by_error:
             self.adjourn()
-            reasons = "; ".join(f"{spell(ranks)}: {error}" for error, ranks in ranks_by_error.items())
-            raise self.error(reasons) from cause
+            reasons = "; ".join(f"{self._spell(ranks)}: {error}" for error, ranks in ranks_by_error.items())
+            raise self._error(reasons) from cause
         return [other["value"] for other in entries]
 
     def adjourn(self) -> None:
-        """Rank 0 leaves last, since the store may live in its process."""
-        self._step += 1
-        if self.rank == 0:
-            self._await_entries()
-        else:
-            self._store.set(self._key(self.rank), "")
+        """Lets rank 0 leave after those who use the store, since that may live in its process."""
+        raise NotImplementedError
 
     def private_store(self, purpose: str) -> dist.Store:
         """A part of the store that no earlier group has used."""
         return dist.PrefixStore(f"{self._token}/{purpose}", self._store)
 
-    def error(self, reason: str) -> dist.DistBackendError:
+    def _exchange(self, entry: _Entry) -> list[_Entry]:
+        raise NotImplementedError
+
+    def _key(self, what: int | str) -> str:
+        return f"{self._token}/{self._step}/{what}"
+
+    def _spell(self, ranks: Sequence[int]) -> str:
+        return spell([self.global_ranks[rank] for rank in ranks])
+
+    def _error(self, reason: str) -> dist.DistBackendError:
         return dist.DistBackendError(f'myext: could not set up group "{self.name}": {reason}')
 
-    def _key(self, rank: int | str) -> str:
-        return f"{self._token}/{self._step}/{rank}"
+    def _poll(self, done: Callable[[float], bool], awaited: Callable[[], list[int]]) -> None:
+        """`done(seconds)` may wait that long. `awaited()` names the ranks that hold things up."""
+        start, checks = time.monotonic(), 0
+        while not done(min((waited := time.monotonic() - start) / 8 + 1e-4, 0.05)):
+            if waited < (checks + 1) * _SECONDS_BETWEEN_CHECKS:
+                continue
+            checks += 1
+            late = awaited()
+            gone = [rank for rank in {0, *late} if self._has_left(self.global_ranks[rank])]
+            gone = (
+                sorted(rank for rank in gone if rank in late) or gone
+            )  # Rank 0 may have left because of them.
+            seconds = self.timeout.total_seconds()
+            if not late or ((gone or waited > seconds) and done(0)):
+                return
+            if gone:
+                raise self._error(f"{self._spell(gone)} died or exited")
+            if waited > seconds:
+                raise self._error(f"{self._spell(late)} did not arrive within the timeout of {seconds:g} s")
 
-    def _await_entries(self) -> list[str]:
-        keys = [self._key(rank) for rank in range(1, len(self.global_ranks))]
-        self._poll(lambda: not keys or self._store.check(keys))
-        return keys
 
-    def _collect(self, entry: dict[str, Any]) -> list[dict[str, Any]]:
-        keys = self._await_entries()
-        if not keys:
-            return [entry]
-        entries = [entry, *map(json.loads, self._store.multi_get(keys))]
-        self._store.set(self._key("all"), json.dumps(entries))
+class _Chair(Meeting):
+    def __init__(self, invitation: Invitation) -> None:
+        super().__init__(invitation)
+        self._token = self._nonce
+        self._lines: dict[Connection, int | None] = {}  # To whom, once they have said so.
+        self._distant = set(range(1, len(self.global_ranks)))
+        self._listener = None
+        if self._distant:
+            with contextlib.suppress(OSError):  # The store will do.
+                self._listener = self.enter_context(sockets.listen(self._token))
+            self._store.set("token", self._token)
+
+    def adjourn(self) -> None:
+        self._step += 1
+        self._await({rank: {} for rank in range(len(self.global_ranks)) if rank not in self._distant})
+
+    def _exchange(self, entry: _Entry) -> list[_Entry]:
+        by_rank = self._await({0: entry})
+        self._stop_listening()
+        entries = [by_rank[rank] for rank in sorted(by_rank)]
+        text = json.dumps(entries)
+        for line in self._lines:
+            with contextlib.suppress(OSError):  # The next step reports it.
+                line.send_bytes(text.encode())
+        if self._distant:
+            self._store.set(self._key("all"), text)
         return entries
 
-    def _report(self, entry: dict[str, Any]) -> list[dict[str, Any]]:
-        entries: list[dict[str, Any]] = []
+    def _await(self, by_rank: dict[int, _Entry]) -> dict[int, _Entry]:
+        def missing() -> list[int]:
+            return [rank for rank in range(len(self.global_ranks)) if rank not in by_rank]
 
-        def published() -> bool:
+        def all_in(seconds: float) -> bool:
+            if missing() and not self._listen(by_rank, seconds):
+                self._read_store(by_rank, [rank for rank in missing() if rank in self._distant])
+            return not missing()
+
+        def late() -> list[int]:
+            for rank in self._distant.intersection(missing()):
+                self._read_store(by_rank, [rank])
+            self._store.set(self._key("late"), json.dumps(missing()))  # For the others' messages.
+            return missing()
+
+        self._poll(all_in, late)
+        return by_rank
+
+    def _read_store(self, by_rank: dict[int, _Entry], ranks: list[int]) -> None:
+        keys = [self._key(rank) for rank in ranks]
+        if keys and self._store.check(keys):
+            by_rank.update(zip(ranks, map(json.loads, self._store.multi_get(keys)), strict=True))
+
+    def _listen(self, by_rank: dict[int, _Entry], seconds: float) -> bool:
+        """Returns whether anything came."""
+        silent = [line for line, rank in self._lines.items() if rank not in by_rank]
+        ready = sockets.readable([*silent, self._listener] if self._listener else silent, seconds)
+        for source in ready:
+            if isinstance(source, Connection):
+                self._read_line(source, by_rank)
+            else:
+                self._answer()
+        return bool(ready)
+
+    def _answer(self) -> None:
+        assert self._listener
+        try:
+            if connection := sockets.accept(self._listener):
+                self._lines[self.enter_context(sockets.as_line(connection))] = None
+        except OSError:  # Out of descriptors: the other callers go to the store.
+            self._stop_listening()
+
+    def _stop_listening(self) -> None:
+        if self._listener:
+            self._listener.close()
+            self._listener = None
+
+    def _read_line(self, line: Connection, by_rank: dict[int, _Entry]) -> None:
+        try:
+            entry = json.loads(line.recv_bytes())
+            self._lines[line] = entry["rank"]
+        except (EOFError, OSError):
+            if (rank := self._lines.pop(line)) is None:
+                return
+            entry = {"rank": rank, "nonce": "", "error": "died or exited"}
+        by_rank[entry["rank"]] = entry
+        self._distant.discard(entry["rank"])
+
+
+class _Guest(Meeting):
+    _line: Connection | None = None
+
+    def adjourn(self) -> None:
+        self._step += 1
+        if not self._line:
+            self._store.set(self._key(self.rank), "{}")
+
+    def _exchange(self, entry: _Entry) -> list[_Entry]:
+        entries: list[_Entry] = []
+
+        def answered(seconds: float) -> bool:
             nonlocal entries
-            if self._step == 1 and self._store.check(["token"]):
-                token = self._store.get("token").decode()
-                if token != self._token:
-                    self._token = token
-                    self._store.set(self._key(self.rank), json.dumps(entry))
-            if self._token and self._store.check([self._key("all")]):
-                entries = json.loads(self._store.get(self._key("all")))
-            return entry["nonce"] in (other["nonce"] for other in entries)
+            if self._step == 1 and not self._line:
+                self._follow_token(entry)
+            entries = self._read_line(self._line, entry, seconds) if self._line else self._read_store(seconds)
+            return any(other["nonce"] == self._nonce for other in entries)
 
         if self._step > 1:
-            self._store.set(self._key(self.rank), json.dumps(entry))
-        self._poll(published)
+            self._send(entry)
+        self._poll(answered, self._awaited)
         return entries
 
-    def _poll(self, done: Callable[[], bool]) -> None:
-        start, checks = time.monotonic(), 0
-        while not done():
-            waited = time.monotonic() - start
-            if waited > (checks + 1) * _SECONDS_BETWEEN_CHECKS:
-                checks += 1
-                self._check_peers(done, timed_out=waited > self.timeout.total_seconds())
-            time.sleep(min(waited / 8, 0.05))
+    def _follow_token(self, entry: _Entry) -> None:
+        if self._store.check(["token"]) and (token := self._store.get("token").decode()) != self._token:
+            self._token = token
+            with contextlib.suppress(OSError):  # The store will do.
+                if connection := sockets.connect(token):
+                    self._line = self.enter_context(sockets.as_line(connection))
+            self._send(entry)
 
-    def _check_peers(self, done: Callable[[], bool], timed_out: bool) -> None:
-        def missing(rank: int) -> bool:
-            return not self._store.check([self._key(rank)])
+    def _send(self, entry: _Entry) -> None:
+        if self._line:
+            with contextlib.suppress(OSError):  # Reading then fails too.
+                self._line.send_bytes(json.dumps(entry).encode())
+        else:
+            self._store.set(self._key(self.rank), json.dumps(entry))
 
-        others = [rank for rank in range(len(self.global_ranks)) if rank != self.rank]
-        gone = [rank for rank in others if self._has_left(self.global_ranks[rank])]
-        if self.rank == 0:  # Those that have adjourned may leave.
-            gone = list(filter(missing, gone))
-        if gone and not done():
-            raise self.error(f"{spell([self.global_ranks[rank] for rank in gone])} died or exited")
-        if timed_out and not done():
-            late = [rank for rank in others if rank != 0 and missing(rank)] if self._token else []
-            who = spell([self.global_ranks[rank] for rank in late or [0]])
-            raise self.error(f"{who} did not arrive within the timeout of {self.timeout.total_seconds():g} s")
+    def _read_line(self, line: Connection, entry: _Entry, seconds: float) -> list[_Entry]:
+        try:
+            return json.loads(line.recv_bytes()) if sockets.readable([line], seconds) else []
+        except (EOFError, OSError):
+            if self._step > 1:
+                raise self._error(f"{self._spell([0])} died or gave up") from None
+        # Rank 0 had no descriptor for this line, or is gone: the store tells which.
+        line.close()
+        self._line = None
+        self._send(entry)
+        return []
+
+    def _read_store(self, seconds: float) -> list[_Entry]:
+        entries: list[_Entry] = []
+        if self._token and self._store.check([self._key("all")]):
+            entries = json.loads(self._store.get(self._key("all")))
+        if not any(other["nonce"] == self._nonce for other in entries):
+            time.sleep(seconds)
+        return entries
+
+    def _awaited(self) -> list[int]:
+        late = (
+            json.loads(self._store.get(self._key("late"))) if self._store.check([self._key("late")]) else []
+        )
+        return [rank for rank in late if rank != self.rank] or [0]

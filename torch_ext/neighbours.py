@@ -5,20 +5,15 @@ and that is the same user, leads its host. No host name is trusted and no file i
 """
 
 import contextlib
+import functools
 import os
 import secrets
 import socket
-import struct
 from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 
-_UCRED = struct.Struct("iII")
-
-
-def _is_same_user(connection: socket.socket) -> bool:
-    _pid, uid, _gid = _UCRED.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))
-    return bool(uid == os.geteuid())
+from torch_ext import sockets
 
 
 class Doorway(contextlib.ExitStack):
@@ -28,37 +23,29 @@ class Doorway(contextlib.ExitStack):
         super().__init__()
         self._seconds = min(timeout.total_seconds(), 1e6)
 
-    def _socket(self) -> socket.socket:
-        made = socket.socket(socket.AF_UNIX)
-        made.settimeout(self._seconds)
-        return made
-
     def listen(self) -> str:
         """Returns the address to give to the other ranks."""
-        address = f"\0myext-{secrets.token_hex(16)}"
-        self._listener = self.enter_context(self._socket())
-        self._listener.bind(address)
-        self._listener.listen(socket.SOMAXCONN)
+        address = secrets.token_hex(16)
+        self._listener = self.enter_context(sockets.listen(address))
+        self._listener.settimeout(self._seconds)
         return address
 
     def follow(self, candidates: Iterable[tuple[int, str]]) -> int | None:
         """Connects to the first reachable of these ranks and addresses, and returns that rank."""
         for rank, address in candidates:
-            with self._socket() as connection, contextlib.suppress(ConnectionRefusedError):
-                connection.connect(address)
-                if _is_same_user(connection):
-                    self._listener.close()
-                    self._leader = self.enter_context(connection.dup())
-                    return rank
+            if connection := sockets.connect(address):
+                self._listener.close()
+                self._leader = self.enter_context(connection)
+                self._leader.settimeout(self._seconds)
+                return rank
         return None
 
     def hand_out(self, descriptor: int, followers: int) -> None:
         while followers:
-            with self._listener.accept()[0] as connection:
-                if _is_same_user(connection):
-                    followers -= 1
-                    with contextlib.suppress(ConnectionError):  # That rank reports its own trouble.
-                        socket.send_fds(connection, [b"!"], [descriptor])
+            if connection := sockets.accept(self._listener):
+                followers -= 1
+                with connection, contextlib.suppress(ConnectionError):  # That rank reports its own trouble.
+                    socket.send_fds(connection, [b"!"], [descriptor])
 
     def receive(self) -> int:
         with contextlib.suppress(ConnectionError):
@@ -76,6 +63,7 @@ def usable_cores(affinities: Iterable[Iterable[int]], quota: float) -> int:
     return max(1, int(min(len({core for cores in affinities for core in cores}), quota)))
 
 
+@functools.cache
 def cpu_quota() -> float:
     """How many cores' worth of time the container allows."""
     try:

@@ -24,7 +24,8 @@ def create_gloo(meeting: Meeting) -> "dist.ProcessGroupGloo":
     groups: list[dist.ProcessGroupGloo] = []
 
     def prepare() -> None:
-        options._devices = _create_devices()
+        with _new_threads_do_not_preempt():
+            options._devices = _create_devices()
         _require_descriptors(size * len(options._devices) + 4)
 
     def connect() -> None:
@@ -44,6 +45,20 @@ def _create_devices() -> list[Any]:
         return [_gloo.create_device(interface=name) for name in interfaces] or [_gloo.create_default_device()]
     except RuntimeError as error:
         raise OSError(f"Gloo cannot listen (GLOO_SOCKET_IFNAME={','.join(interfaces)}): {error}") from error
+
+
+@contextlib.contextmanager
+def _new_threads_do_not_preempt() -> Iterator[None]:
+    """Gloo's network thread spins while a sender holds a connection's lock.
+
+    If its wake-up takes the sender's core, it spins for a whole time slice, which is milliseconds.
+    """
+    with contextlib.ExitStack() as restore:
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with contextlib.suppress(OSError):  # A sandbox may refuse.
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _require_descriptors(count: int) -> None:

@@ -9,9 +9,9 @@ Bytes Hierarchy::grown(std::vector<std::byte>& buffer, size_t bytes) {
   return {buffer.data(), bytes};
 }
 
-// Grows with the hosts, since each gets a slice of it.
+// Small enough that the chunks in flight stay in cache. It grows with the hosts, since each gets a slice.
 size_t Hierarchy::chunk_bytes() const {
-  return std::clamp(roster_.hosts() * (64 * kKiB), 2 * kMiB, 32 * kMiB);
+  return std::clamp(roster_.hosts() * (64 * kKiB), 512 * kKiB, 32 * kMiB);
 }
 
 // The leaders compare their hosts' merged signatures. The other ranks need not wait for the verdict: they

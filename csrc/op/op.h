@@ -17,7 +17,7 @@ namespace myext {
 // The inputs or the outputs of a collective on this rank: no piece, one, or one for each rank.
 struct Side {
   // A tensor for each piece, or a single one that is cut into them.
-  c10::SmallVector<at::Tensor, 1> tensors;
+  c10::SmallVector<at::Tensor, 4> tensors;
   c10::SmallVector<int64_t, 8> counts;
 
   bool empty() const { return tensors.empty(); }
