@@ -19,7 +19,9 @@ WARNINGS = ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Wno-missing-field-ini
 def is_clean(source: Path) -> bool:
     flags = [flag for flag in compile_flags() if flag != "-fopenmp"]  # clang-tidy ships without omp.h.
     includes = [f"-I{ROOT / 'csrc'}", f"-I{ROOT}"]
-    command = ["clang-tidy", "--quiet", str(source), "--", *flags, *WARNINGS, *includes]
+    # The static analyzer takes many minutes over torch's headers, so it only looks at the engine.
+    checks = [] if source.stem.endswith("-engine") else ["--checks=-clang-analyzer-*"]
+    command = ["clang-tidy", "--quiet", *checks, str(source), "--", *flags, *WARNINGS, *includes]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout + result.stderr, flush=True)

@@ -4,8 +4,8 @@ Rank 0 collects a value from each rank and hands back the list. Ranks that can r
 there, which is many times quicker than a store; the others use the store.
 
 A store may still hold the keys of an earlier group with the same name, after a destroy or a restart. So all
-keys lie under a token that rank 0 draws, and a rank only believes a list that has its own nonce in it. Waiting
-is by polling, which unlike `Store.wait` notices Ctrl-C and dead ranks.
+keys lie under a token that rank 0 draws, and a rank only believes a list that has its own nonce in it.
+Waiting is by polling, which unlike `Store.wait` notices Ctrl-C and dead ranks.
 """
 
 import contextlib

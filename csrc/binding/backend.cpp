@@ -35,8 +35,8 @@ Backend::Backend(std::shared_ptr<Group> group)
 Backend::~Backend() {
   if (process_.forked()) {
     // Its threads and its mapping are the parent's, so there is nothing here that could be cleaned up.
-    [[maybe_unused]] static thread_local auto* abandoned = new std::vector<std::shared_ptr<Group>>;
-    abandoned->push_back(std::move(group_));
+    [[maybe_unused]] const auto* const abandoned =
+        new (std::nothrow) std::shared_ptr<Group>(std::move(group_));
     return;
   }
   try {

@@ -161,13 +161,14 @@ void Postbox::receive(int peer, const Envelope& envelope, const std::byte* paylo
     const Bytes target = window(message->data, message->moved, courier.cell_bytes());
     if (envelope.length != target.size()) corrupt(peer);
     courier.empty(courier.cell(roster_.seat_of(peer), roster_.seat(), cell), target);
-    if ((message->moved += target.size()) < message->data.size()) return;
+    message->moved += target.size();
+    if (message->moved < message->data.size()) return;
     accepted_.erase({peer, envelope.id});
     end(message);
   } else if (const auto waiting = std::ranges::find_if(
                  unmatched_, [&](const MessagePtr& message) { return wants(*message, peer, envelope); });
              waiting != unmatched_.end()) {
-    const MessagePtr message = *waiting;
+    const MessagePtr message = std::move(*waiting);
     unmatched_.erase(waiting);
     match(message, peer, envelope, payload);
   } else {
