@@ -4,11 +4,7 @@ import torch
 from tests.jobs import Job
 
 
-@pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
 def pytest_collection_modifyitems(items):
-    for item in items:  # A standing job or a file's fixtures start on one worker only.
-        group = item.callspec.params["placement"].name if _uses_job(item) else item.path.stem
-        item.add_marker(pytest.mark.xdist_group(group))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
