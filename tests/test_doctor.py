@@ -98,7 +98,7 @@ def test_it_shows_who_shares_which_gpu():
 
 def test_it_warns_of_ranks_on_one_machine_that_cannot_share_memory():
     def unreachable(rank):
-        return mock.patch("torch_ext.neighbours.Doorway.follow", return_value=None)
+        return mock.patch("torch_ext.sockets.connect", return_value=None)
 
     [warning] = lines(run_on_ranks(2, patch=unreachable)[0], "warning")
     assert "do not all share memory" in warning

@@ -67,7 +67,7 @@ def create_group(
 
 
 class _Rendezvous:
-    """The three steps that all ranks take together: introduce, follow a leader, attach to its memory."""
+    """The steps that all ranks take together: introduce, follow a leader, attach to its memory."""
 
     def __init__(self, meeting: Meeting, doorway: Doorway, nccl_options: Any) -> None:
         self._meeting = meeting
@@ -77,8 +77,12 @@ class _Rendezvous:
     def run(self) -> tuple["Backend", bool]:
         """Returns the backend, and whether the group spans hosts."""
         self._cards = self._together(self._introduce)
-        self._leaders = self._together(self._follow)
-        self._together(self._attach)
+        if self._meeting.all_near and len({card["host_id"] for card in self._cards}) == 1:
+            self._leaders = [0] * len(self._cards)  # They have found their leader already.
+            self._together(self._attach_to_rank_0)
+        else:
+            self._leaders = self._together(self._follow)
+            self._together(lambda: self._attach(self._doorway))
         return self._backend, len(set(self._leaders)) > 1
 
     def _together(self, step: Callable[[], Any]) -> list[Any]:
@@ -105,13 +109,17 @@ class _Rendezvous:
             "address": self._doorway.listen(),
         }
 
-    def _follow(self) -> int:
+    def _compare_settings(self) -> None:
         rank, cards = self._meeting.rank, self._cards
         for setting, value in cards[rank]["settings"].items():
             if value != (usual := cards[0]["settings"][setting]):
                 raise ValueError(
                     f"{setting} is {value}, but {usual} on {spell(self._meeting.global_ranks[:1])}"
                 )
+
+    def _follow(self) -> int:
+        self._compare_settings()
+        rank, cards = self._meeting.rank, self._cards
         leader = self._doorway.follow(
             (other, cards[other]["address"])
             for other in range(rank)
@@ -119,7 +127,11 @@ class _Rendezvous:
         )
         return rank if leader is None else leader
 
-    def _attach(self) -> None:
+    def _attach_to_rank_0(self) -> None:
+        self._compare_settings()
+        self._attach(self._meeting)
+
+    def _attach(self, courier: Meeting | Doorway) -> None:
         meeting, native = self._meeting, _native.load()
         host_of_leader = {leader: host for host, leader in enumerate(sorted(set(self._leaders)))}
         host_of = [host_of_leader[leader] for leader in self._leaders]
@@ -140,7 +152,7 @@ class _Rendezvous:
         )
         self._backend = native.Backend(
             roster,
-            self._obtain_segment(len(neighbours)),
+            self._obtain_segment(courier, len(neighbours)),
             meeting.timeout,
             load.cores,
             load.job_ranks,
@@ -149,12 +161,12 @@ class _Rendezvous:
             platform.cpu_is_gpu,
         )
 
-    def _obtain_segment(self, seats: int) -> int:
+    def _obtain_segment(self, courier: Meeting | Doorway, seats: int) -> int:
         if self._leaders[self._meeting.rank] != self._meeting.rank:
-            return self._doorway.receive()
+            return courier.receive()
         descriptor: int = _native.load().create_segment(seats)
         try:
-            self._doorway.hand_out(descriptor, seats - 1)
+            courier.hand_out(descriptor, seats - 1)
         except BaseException:
             os.close(descriptor)
             raise

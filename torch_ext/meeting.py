@@ -11,11 +11,11 @@ Waiting is by polling, which unlike `Store.wait` notices Ctrl-C and dead ranks.
 import contextlib
 import json
 import secrets
+import socket
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from multiprocessing.connection import Connection
 from typing import Any
 
 import torch.distributed as dist
@@ -62,6 +62,8 @@ class Meeting(contextlib.ExitStack):
         self._nonce = secrets.token_hex(16)
         self._token = ""
         self._step = 0
+        self.all_near = False
+        """After a `gather`: whether every rank has reached rank 0's socket, and so can share its memory."""
 
     def gather(self, contribute: Callable[[], Any]) -> list[Any]:
         """Returns what `contribute` returned on each rank. If it raises on any, this raises on all."""
@@ -82,7 +84,16 @@ class Meeting(contextlib.ExitStack):
             self.adjourn()
             reasons = "; ".join(f"{self._spell(ranks)}: {error}" for error, ranks in ranks_by_error.items())
             raise self._error(reasons) from cause
+        self.all_near = all(other.get("near") for other in entries[1:])
         return [other["value"] for other in entries]
+
+    def hand_out(self, descriptor: int, followers: int) -> None:
+        """On rank 0, within a `gather`, if `all_near`."""
+        raise NotImplementedError
+
+    def receive(self) -> int:
+        """On the others, what rank 0 hands out."""
+        raise NotImplementedError
 
     def adjourn(self) -> None:
         """Lets rank 0 leave after those who use the store, since that may live in its process."""
@@ -94,6 +105,10 @@ class Meeting(contextlib.ExitStack):
 
     def _exchange(self, entry: _Entry) -> list[_Entry]:
         raise NotImplementedError
+
+    def _keep(self, line: socket.socket) -> socket.socket:
+        line.setblocking(True)  # Whatever the program's default timeout for sockets is.
+        return self.enter_context(line)
 
     def _key(self, what: int | str) -> str:
         return f"{self._token}/{self._step}/{what}"
@@ -129,7 +144,7 @@ class _Chair(Meeting):
     def __init__(self, invitation: Invitation) -> None:
         super().__init__(invitation)
         self._token = self._nonce
-        self._lines: dict[Connection, int | None] = {}  # To whom, once they have said so.
+        self._lines: dict[socket.socket, int | None] = {}  # To whom, once they have said so.
         self._distant = set(range(1, len(self.global_ranks)))
         self._listener = None
         if self._distant:
@@ -141,17 +156,26 @@ class _Chair(Meeting):
         self._step += 1
         self._await({rank: {} for rank in range(len(self.global_ranks)) if rank not in self._distant})
 
+    def hand_out(self, descriptor: int, followers: int) -> None:
+        for line in self._lines:
+            sockets.send_descriptor(line, descriptor)
+
     def _exchange(self, entry: _Entry) -> list[_Entry]:
+        if "error" in entry:
+            self._tell(b"")  # Releases those who wait in `receive`. The others ignore it.
         by_rank = self._await({0: entry})
         self._stop_listening()
         entries = [by_rank[rank] for rank in sorted(by_rank)]
         text = json.dumps(entries)
-        for line in self._lines:
-            with contextlib.suppress(OSError):  # The next step reports it.
-                line.send_bytes(text.encode())
+        self._tell(text.encode())
         if self._distant:
             self._store.set(self._key("all"), text)
         return entries
+
+    def _tell(self, message: bytes) -> None:
+        for line in self._lines:
+            with contextlib.suppress(OSError):  # The next step reports it.
+                sockets.send(line, message)
 
     def _await(self, by_rank: dict[int, _Entry]) -> dict[int, _Entry]:
         def missing() -> list[int]:
@@ -181,7 +205,7 @@ class _Chair(Meeting):
         silent = [line for line, rank in self._lines.items() if rank not in by_rank]
         ready = sockets.readable([*silent, self._listener] if self._listener else silent, seconds)
         for source in ready:
-            if isinstance(source, Connection):
+            if source in self._lines:
                 self._read_line(source, by_rank)
             else:
                 self._answer()
@@ -191,7 +215,7 @@ class _Chair(Meeting):
         assert self._listener
         try:
             if connection := sockets.accept(self._listener):
-                self._lines[self.enter_context(sockets.as_line(connection))] = None
+                self._lines[self._keep(connection)] = None
         except OSError:  # Out of descriptors: the other callers go to the store.
             self._stop_listening()
 
@@ -200,11 +224,11 @@ class _Chair(Meeting):
             self._listener.close()
             self._listener = None
 
-    def _read_line(self, line: Connection, by_rank: dict[int, _Entry]) -> None:
+    def _read_line(self, line: socket.socket, by_rank: dict[int, _Entry]) -> None:
         try:
-            entry = json.loads(line.recv_bytes())
+            entry = {**json.loads(sockets.receive(line)), "near": True}
             self._lines[line] = entry["rank"]
-        except (EOFError, OSError):
+        except OSError:
             if (rank := self._lines.pop(line)) is None:
                 return
             entry = {"rank": rank, "nonce": "", "error": "died or exited"}
@@ -213,12 +237,18 @@ class _Chair(Meeting):
 
 
 class _Guest(Meeting):
-    _line: Connection | None = None
+    _line: socket.socket | None = None
 
     def adjourn(self) -> None:
         self._step += 1
         if not self._line:
             self._store.set(self._key(self.rank), "{}")
+
+    def receive(self) -> int:
+        line = self._line
+        assert line
+        self._poll(lambda seconds: bool(sockets.readable([line], seconds)), lambda: [0])
+        return sockets.receive_descriptor(line)
 
     def _exchange(self, entry: _Entry) -> list[_Entry]:
         entries: list[_Entry] = []
@@ -240,20 +270,20 @@ class _Guest(Meeting):
             self._token = token
             with contextlib.suppress(OSError):  # The store will do.
                 if connection := sockets.connect(token):
-                    self._line = self.enter_context(sockets.as_line(connection))
+                    self._line = self._keep(connection)
             self._send(entry)
 
     def _send(self, entry: _Entry) -> None:
         if self._line:
             with contextlib.suppress(OSError):  # Reading then fails too.
-                self._line.send_bytes(json.dumps(entry).encode())
+                sockets.send(self._line, json.dumps(entry).encode())
         else:
             self._store.set(self._key(self.rank), json.dumps(entry))
 
-    def _read_line(self, line: Connection, entry: _Entry, seconds: float) -> list[_Entry]:
+    def _read_line(self, line: socket.socket, entry: _Entry, seconds: float) -> list[_Entry]:
         try:
-            return json.loads(line.recv_bytes()) if sockets.readable([line], seconds) else []
-        except (EOFError, OSError):
+            return json.loads(sockets.receive(line) or "[]") if sockets.readable([line], seconds) else []
+        except OSError:
             if self._step > 1:
                 raise self._error(f"{self._spell([0])} died or gave up") from None
         # Rank 0 had no descriptor for this line, or is gone: the store tells which.

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import os
 import secrets
-import socket
 from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
@@ -44,18 +43,11 @@ class Doorway(contextlib.ExitStack):
         while followers:
             if connection := sockets.accept(self._listener):
                 followers -= 1
-                with connection, contextlib.suppress(ConnectionError):  # That rank reports its own trouble.
-                    socket.send_fds(connection, [b"!"], [descriptor])
+                with connection:
+                    sockets.send_descriptor(connection, descriptor)
 
     def receive(self) -> int:
-        with contextlib.suppress(ConnectionError):
-            message, descriptors, _flags, _address = socket.recv_fds(self._leader, 1, 1)
-            if descriptors:
-                os.set_inheritable(descriptors[0], False)
-                return descriptors[0]
-            if message:
-                raise OSError("cannot receive shared memory: too many open files")
-        raise OSError("got no shared memory from the host's first rank")
+        return sockets.receive_descriptor(self._leader)
 
 
 def usable_cores(affinities: Iterable[Iterable[int]], quota: float) -> int:

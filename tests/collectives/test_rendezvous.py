@@ -1,6 +1,7 @@
 """The ways to start a job."""
 
 import os
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from tests.jobs import run_fresh
-from tests.placements import PAIR, TWO_HOSTS, placed
+from tests.placements import PAIR, TRIO, TWO_HOSTS, placed
 from tests.reference import assert_same
 
 TIMEOUT = timedelta(seconds=60)
@@ -63,6 +64,16 @@ def test_a_job_may_start_again_on_the_same_store(placement, tmp_path):
             assert_same(tensor, job.full(job.size))
             dist.destroy_process_group()
             assert "memfd:myext" not in Path("/proc/self/maps").read_text()
+
+    run_fresh(placement, body)
+
+
+@placed(TRIO, TWO_HOSTS)
+def test_the_programs_default_timeout_for_sockets_does_not_matter(placement):
+    def body(job):
+        socket.setdefaulttimeout(0)
+        job.init()
+        job.check_group(dist.new_group())
 
     run_fresh(placement, body)
 

@@ -41,6 +41,15 @@ def test_checks_that_differ_between_ranks():
     )
 
 
+@pytest.mark.parametrize("odd", [1, 2])
+def test_checks_that_differ_within_one_host(odd):
+    def env(rank):
+        return {"MYEXT_CHECKS": "all" if rank == odd else ""}
+
+    errors = run_placed(lambda rank: error_of(init_group, rank, 3), "aaa", backend=None, env=env)
+    assert common(errors).endswith(f'"default": rank {odd}: MYEXT_CHECKS is all, but network on rank 0')
+
+
 def test_gpu_routes_that_differ_between_ranks():
     assert_expected_inline(
         init_error(lambda rank: {"MYEXT_GPU_ROUTE": "" if rank else "host"}),
