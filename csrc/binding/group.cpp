@@ -13,6 +13,8 @@ namespace {
 
 // How long the end of a group waits for peers that show no progress.
 constexpr Duration kGrace = 2s;
+// Up to this size, handing a call to the worker and back takes longer than the call itself.
+constexpr size_t kBriefBytes = 512 * kKiB;
 
 cpu::Tuning tuning_for(const GroupSetup& setup) {
   const bool crowded = setup.job_ranks > setup.cores;
@@ -34,6 +36,13 @@ class Group::QueuedWork final : public Job {
 
   void abort() override {
     if (const auto group = group_.lock(); group && !isCompleted()) group->abort("aborted an operation");
+  }
+
+  // Nobody who waits for a future helps.
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    auto future = Work::getFuture();
+    if (const auto group = group_.lock(); group && !isCompleted()) group->queue_.hurry();
+    return future;
   }
 
  private:
@@ -144,8 +153,10 @@ c10::intrusive_ptr<c10d::Work> Group::enqueue(Op&& op) {
       queue_.try_run([&] { throw_outcome(execute(op, true, nullptr)); })) {
     return nullptr;
   }
+  const bool brief = !network_ && op.device.is_cpu() && op.bytes() <= kBriefBytes;
+  const Queue::Start on_worker = brief ? Queue::Start::kSoon : Queue::Start::kNow;
   const auto job = c10::make_intrusive<QueuedWork>(*this, std::move(op));
-  queue_.push(job, !on_caller);
+  queue_.push(job, on_caller ? Queue::Start::kNever : on_worker);
   if (blocking) job->wait(kNoTimeout);
   return job;
 }
@@ -163,7 +174,8 @@ Queue::Outcome Group::execute(Op& op, bool on_caller, const gpu::StreamMark* inp
   const uint64_t ticket = history_.open(op.signature, health_.enter(op.signature), op.bytes());
   try {
     // Beside the user's computation, more threads would only take cores from it.
-    const int threads = on_caller ? std::min(at::get_num_threads(), setup_.cores / setup_.job_ranks) : 1;
+    const int own_cores = on_caller ? setup_.cores / setup_.job_ranks : 1;
+    const int threads = own_cores > 1 ? std::min(at::get_num_threads(), own_cores) : 1;
     std::optional<gpu::Fork> aside;
     if (inputs_ready != nullptr) aside.emplace(job_stream_.on(op.device), *inputs_ready);
     engine_.run(op, patience(op.timeout, on_caller), threads);
@@ -200,6 +212,7 @@ void Group::await(Job& job, std::optional<Duration> timeout) {
   const Kind kind = job.op.signature.kind;
   // Only a thread that is not running the job can hold it to a deadline.
   const bool may_help = queue_.has_turn() || (!network_ && !timeout);
+  if (!may_help) queue_.hurry();
   while (true) {
     if (may_help) queue_.help(job);
     if (job.sleep_until_complete(timeout ? std::clamp(*timeout - since(start), Duration(1), kTick) : kTick))
@@ -223,27 +236,31 @@ void Group::await(Job& job, std::optional<Duration> timeout) {
 
 void Group::abort(const std::string& what) { health_.fail(abandonment(roster(), what)); }
 
+bool Group::owes_nccl_peers() {
+  gpu::NcclRoute* nccl = router().nccl();
+  return nccl != nullptr && !health_.failed() &&
+         (nccl->collectives_pending() || nccl->messages_pending(Kind::kSend));
+}
+
+bool Group::idle() {
+  gpu::NcclRoute* nccl = router().nccl();
+  const bool receiving = nccl != nullptr && !health_.failed() && nccl->messages_pending(Kind::kRecv);
+  return (queue_.idle() || queue_.has_turn()) && mailbox_.idle() && !owes_nccl_peers() && !receiving;
+}
+
+bool Group::await_idle() {
+  uint64_t progress = 0;
+  for (auto last_progress = Clock::now(); !idle(); std::this_thread::sleep_for(1ms)) {
+    const uint64_t now = engine_.rounds() + mailbox_.progress();
+    if (std::exchange(progress, now) != now) last_progress = Clock::now();
+    // On NCCL even a blocking call is only enqueued, so it gets the timeout that it would have had here.
+    if (since(last_progress) >= (owes_nccl_peers() ? timeout() : kGrace)) return false;
+  }
+  return true;
+}
+
 void Group::drain() {
   mailbox_.cancel_receives(abandonment(roster(), "ended with a recv pending"));
-  const auto nccl = [this] { return health_.failed() ? nullptr : router().nccl(); };
-  // On NCCL even a blocking call is only enqueued, so it gets the timeout that it would have had here.
-  const auto owes_peers = [&] {
-    return nccl() != nullptr &&
-           (router().nccl()->collectives_pending() || router().nccl()->messages_pending(Kind::kSend));
-  };
-  const auto idle = [&] {
-    return (queue_.idle() || queue_.has_turn()) && mailbox_.idle() && !owes_peers() &&
-           (nccl() == nullptr || !router().nccl()->messages_pending(Kind::kRecv));
-  };
-  const auto await_idle = [&] {
-    uint64_t progress = 0;
-    for (auto last_progress = Clock::now(); !idle(); std::this_thread::sleep_for(1ms)) {
-      const uint64_t now = engine_.rounds() + mailbox_.progress();
-      if (std::exchange(progress, now) != now) last_progress = Clock::now();
-      if (since(last_progress) >= (owes_peers() ? timeout() : kGrace)) return false;
-    }
-    return true;
-  };
   if (await_idle()) return;
   abort("ended with operations pending that its peers had not joined");
   await_idle();

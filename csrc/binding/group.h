@@ -77,6 +77,10 @@ class Group : public std::enable_shared_from_this<Group> {
   c10::intrusive_ptr<c10d::Work> delegate(std::span<Op> ops, const Call& call);
   void await(Job& job, std::optional<Duration> timeout);
   void await(const shm::Message& message, std::optional<Duration> timeout);
+  bool owes_nccl_peers();
+  bool idle();
+  // Gives up when nothing has moved for a while.
+  bool await_idle();
 
   const GroupSetup setup_;
   std::atomic<Duration> timeout_;

@@ -25,16 +25,18 @@ bool Queue::in_own_callback() const {
   return true;
 }
 
-void Queue::push(const c10::intrusive_ptr<Job>& job, bool wake_worker) {
+void Queue::push(const c10::intrusive_ptr<Job>& job, Start start) {
   std::unique_lock lock(mutex_);
   TORCH_CHECK_WITH(DistBackendError, !closing_, "myext: the process group has been destroyed");
   if (in_own_callback()) return run_job(lock, job, false);
   // The worker starts first: if it cannot, the call fails without having been queued.
   if (!worker_.started()) worker_.start("myext-worker", owner_, [this] { serve(); });
   jobs_.push_back(job);
-  const bool turn_is_free = holder_ == std::thread::id();
+  if (start == Start::kSoon) expects_more_ = true;
+  const bool wake =
+      holder_ == std::thread::id() && (start == Start::kNow || (start == Start::kSoon && !dozing_));
   lock.unlock();
-  if (wake_worker && turn_is_free) wake_.notify_one();
+  if (wake) wake_.notify_one();
 }
 
 c10::intrusive_ptr<Job> Queue::pop() {
@@ -73,7 +75,14 @@ void Queue::help(Job& job) {
 void Queue::serve() {
   while (true) {
     std::unique_lock lock(mutex_);
-    wake_.wait(lock, [this] { return closing_ || (!jobs_.empty() && holder_ == std::thread::id()); });
+    while (!closing_ && (jobs_.empty() || holder_ != std::thread::id())) {
+      dozing_ = std::exchange(expects_more_, false);
+      if (dozing_) {
+        wake_.wait_for(lock, 400us);
+      } else {
+        wake_.wait(lock);
+      }
+    }
     if (closing_) return;
     run_job(lock, pop(), false);
   }

@@ -46,8 +46,15 @@ class Queue {
   // Runs `body` now if nothing is ahead of it. Returns whether it did.
   template <class Body>
   bool try_run(const Body& body);
-  // A caller that is about to `help` need not wake the worker.
-  void push(const c10::intrusive_ptr<Job>& job, bool wake_worker);
+  // When the worker should start a job.
+  enum class Start : uint8_t {
+    kNever,  // The caller is about to `help`.
+    kSoon,   // Within half a millisecond, unless the caller has come to `help` by then.
+    kNow,
+  };
+  void push(const c10::intrusive_ptr<Job>& job, Start start);
+  // Turns kSoon into kNow.
+  void hurry() { wake_.notify_one(); }
   // Runs jobs on this thread until `job` is done, or another thread has the turn.
   void help(Job& job);
 
@@ -88,6 +95,8 @@ class Queue {
   std::thread::id holder_;
   std::optional<Clock::time_point> callbacks_since_;
   bool closing_ = false;
+  bool expects_more_ = false;
+  bool dozing_ = false;  // The worker will look at the queue soon, without being woken.
   os::Service worker_;
 };
 

@@ -1,12 +1,11 @@
 #include "cpu/host_slots.h"
 
-#include <cstring>
-
 namespace myext::cpu {
 namespace {
 
 constexpr size_t kLeastBytesPerThread = 64 * kKiB;
-// An output beyond this leaves the cache anyway, so reading each line only to overwrite it would be wasted.
+// Once the outputs of all ranks come to this, they leave the shared cache anyway, so reading each line only
+// to overwrite it would be wasted.
 constexpr size_t kCachedOutputBytes = 16 * kMiB;
 
 }  // namespace
@@ -26,13 +25,11 @@ void HostSlots::share_out(size_t bytes, const Body& body) {
                 [&](int task) { body(task * share, std::min(bytes, (task + 1) * share)); });
 }
 
-void HostSlots::expect_output(size_t bytes) { bypass_cache_ = bytes >= kCachedOutputBytes; }
+void HostSlots::expect_output(size_t bytes) { bypass_cache_ = bytes * seats() >= kCachedOutputBytes; }
 
 void HostSlots::copy(std::byte* to, const std::byte* from, size_t bytes, bool uncached) {
-  share_out(bytes, [&](size_t begin, size_t end) {
-    if (uncached) return shm::copy_uncached(to + begin, from + begin, end - begin);
-    std::memcpy(to + begin, from + begin, end - begin);
-  });
+  share_out(bytes,
+            [&](size_t begin, size_t end) { shm::copy(to + begin, from + begin, end - begin, uncached); });
 }
 
 void HostSlots::copy_in(std::byte* to, const std::byte* from, size_t bytes) {

@@ -56,12 +56,12 @@ void all_to_all(Slots& slots, Pieces in, Pieces out) {
   size_t offset = 0;
   do {
     for (int seat = 0; seat < slots.seats(); ++seat) {
-      if (seat != me) slots.put(seat * slice, window(in[seat], offset, slice));
+      if (seat != me) slots.put(slots.place(seat, slice), window(in[seat], offset, slice));
     }
     slots.exchange();
     slots.keep(window(out[me], offset, slice), window(in[me], offset, slice));
     for (int seat = 0; seat < slots.seats(); ++seat) {
-      if (seat != me) slots.get(window(out[seat], offset, slice), seat, me * slice);
+      if (seat != me) slots.get(window(out[seat], offset, slice), seat, slots.place(me, slice));
     }
     offset += slice;
   } while (offset < slots.rounds().tally().longest_piece);

@@ -59,10 +59,11 @@ void reduce_scatter(Slots& slots, Pieces in, Bytes out, const Reduction& reducti
   const size_t slice = std::min(slots.tuning().slice(slots.seats()), round_up_to_line(bytes));
   for (size_t offset = 0; offset < bytes; offset += slice) {
     for (int seat = 0; seat < slots.seats(); ++seat) {
-      if (seat != me) slots.put(seat * slice, window(in[seat], offset, slice));
+      if (seat != me) slots.put(slots.place(seat, slice), window(in[seat], offset, slice));
     }
     slots.exchange();
-    slots.reduce(reduction, window(in[me], offset, slice), me * slice, window(out, offset, slice).data());
+    slots.reduce(reduction, window(in[me], offset, slice), slots.place(me, slice),
+                 window(out, offset, slice).data());
   }
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/bytes.h"
+#include "core/strands.h"
 #include "cpu/lanes.h"
 
 namespace myext::cpu {
@@ -39,8 +40,9 @@ void combine(Vector& total, const Vector& next) {
   });
 }
 
-// kSources is the number of sources if it is known when compiling, and otherwise 0.
-template <class Lanes, ReduceKind kKind, size_t kSources>
+// kSources is the number of sources if it is known when compiling, and otherwise 0. Each step reduces kWays
+// vectors.
+template <class Lanes, ReduceKind kKind, size_t kSources, size_t kWays>
 void fold_vectors(const Fold& job) {
   using Scalar = typename Lanes::Scalar;
   using Vector = typename Lanes::Vector;
@@ -61,31 +63,48 @@ void fold_vectors(const Fold& job) {
       each(vector, vector, [&](auto& a, const auto&) { a *= static_cast<Scalar>(weights[source]); });
     }
   };
-  for (size_t offset = begin; offset < end; offset += Lanes::kStoredBytes) {
-    Vector total;
-    load(total, 0, offset);
+  // Many sources are strands enough, so their vectors lie side by side.
+  const bool stranded = sources.size() < kStrands;
+  const size_t gap = stranded ? (end - begin) / kWays : Lanes::kStoredBytes;
+  const size_t step = Lanes::kStoredBytes * (stranded ? 1 : kWays);
+  for (size_t offset = begin; offset < (stranded ? begin + gap : end); offset += step) {
+    std::array<Vector, kWays> totals;
+#pragma GCC unroll 4
+    for (size_t way = 0; way < kWays; ++way) load(totals[way], 0, offset + way * gap);
     for (size_t source = 1; source < sources.size(); ++source) {
-      Vector next;
-      load(next, source, offset);
-      combine<kKind>(total, next);
+#pragma GCC unroll 4
+      for (size_t way = 0; way < kWays; ++way) {
+        Vector next;
+        load(next, source, offset + way * gap);
+        combine<kKind>(totals[way], next);
+      }
     }
-    if constexpr (kMayDivide) {
-      if (divide) each(total, total, [&](auto& a, const auto&) { a /= divisor; });
+#pragma GCC unroll 4
+    for (size_t way = 0; way < kWays; ++way) {
+      Vector& total = totals[way];
+      if constexpr (kMayDivide) {
+        if (divide) each(total, total, [&](auto& a, const auto&) { a /= divisor; });
+      }
+      Lanes::store(out + offset + way * gap, total);
+      if (echo != nullptr) Lanes::store(echo + offset + way * gap, total);
     }
-    Lanes::store(out + offset, total);
-    if (echo != nullptr) Lanes::store(echo + offset, total);
   }
 }
 
+// Sums of floats are nearly all of the traffic, and the only kernels worth the code.
 template <class Lanes, ReduceKind kKind>
 void fold_any(const Fold& job) {
-  if constexpr (kKind == ReduceKind::kSum) {
-    if (job.sources.size() == 2) return fold_vectors<Lanes, kKind, 2>(job);
+  constexpr bool kTuned = kKind == ReduceKind::kSum && std::is_floating_point_v<typename Lanes::Scalar> &&
+                          sizeof(typename Lanes::Vector) > sizeof(typename Lanes::Scalar);
+  if constexpr (kTuned) {
+    if (job.sources.size() == 2) return fold_vectors<Lanes, kKind, 2, kStrands>(job);
   }
-  fold_vectors<Lanes, kKind, 0>(job);
+  fold_vectors<Lanes, kKind, 0, kTuned ? kStrands : 1>(job);
 }
 
-// Takes whole cache lines only.
+constexpr size_t kBlock = kStrands * kCacheLine;
+
+// Takes whole blocks only.
 using Kernel = void (*)(const Fold&);
 
 // `flatten` inlines the generic code, which is thereby compiled for this instruction set.
@@ -188,20 +207,20 @@ Kernel select(const Reduction& reduction, [[maybe_unused]] VectorWidth width) {
   return select<VectorWidth::kPortable>(reduction.dtype, kind);
 }
 
-// The last, partial line goes through the same kernel on padded copies.
+// The last, partial block goes through the same kernel on padded copies.
 void fold_tail(Kernel kernel, const Fold& job) {
-  using Line = std::array<std::byte, kCacheLine>;
-  thread_local std::vector<Line> lines;
+  using Block = std::array<std::byte, kBlock>;
+  thread_local std::vector<Block> blocks;
   thread_local std::vector<const std::byte*> sources;
   const size_t bytes = job.end - job.begin;
-  lines.assign(job.sources.size(), Line{});
+  blocks.assign(job.sources.size(), Block{});
   sources.clear();
-  for (size_t source = 0; source < lines.size(); ++source) {
-    std::copy_n(job.sources[source] + job.begin, bytes, lines[source].data());
-    sources.push_back(lines[source].data());
+  for (size_t source = 0; source < blocks.size(); ++source) {
+    std::copy_n(job.sources[source] + job.begin, bytes, blocks[source].data());
+    sources.push_back(blocks[source].data());
   }
-  Line result;
-  kernel({job.reduction, sources, result.data(), nullptr, 0, kCacheLine});
+  Block result;
+  kernel({job.reduction, sources, result.data(), nullptr, 0, kBlock});
   std::copy_n(result.data(), bytes, job.out + job.begin);
   if (job.echo != nullptr) std::copy_n(result.data(), bytes, job.echo + job.begin);
 }
@@ -250,12 +269,16 @@ void fold(const Fold& job, VectorWidth width) {
   const Kernel kernel = select(job.reduction, width);
   if (kernel == nullptr) throw std::logic_error("no kernel for this reduction");
   [[maybe_unused]] const KeepDenormals keep_denormals;
-  Fold lines = job;
-  lines.end = job.begin + round_down_to_line(job.end - job.begin);
-  if (lines.begin < lines.end) kernel(lines);
-  Fold tail = job;
-  tail.begin = lines.end;
-  if (tail.begin < tail.end) fold_tail(kernel, tail);
+  Fold part = job;
+  const auto reduce_next = [&](size_t bytes) {
+    part.end = part.begin + bytes;
+    if (bytes != 0) kernel(part);
+    part.begin = part.end;
+  };
+  reduce_next(kStrands * strand_length(job.end - part.begin));
+  reduce_next((job.end - part.begin) / kBlock * kBlock);
+  part.end = job.end;
+  if (part.begin < part.end) fold_tail(kernel, part);
 }
 
 }  // namespace myext::cpu

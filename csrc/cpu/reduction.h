@@ -15,6 +15,8 @@ struct Reduction {
   DType dtype = DType::Byte;
   const double* weights = nullptr;  // PREMUL_SUM: a factor for each source.
   double divisor = 1;               // Applies to SUM, AVG and PREMUL_SUM.
+
+  bool scales() const { return weights != nullptr || divisor != 1; }
 };
 
 using Sources = std::span<const std::byte* const>;

@@ -28,6 +28,9 @@ class Slots {
   std::byte* outbox() const { return buffer(seat_, turn_); }
   const std::byte* inbox(int seat) const { return buffer(seat, turn_ ^ 1); }
 
+  // Where a slice for `seat` lies in a slot. Two ranks use one place, to write the lines that they have read.
+  size_t place(int seat, size_t slice) const { return seats() == 2 ? 0 : seat * slice; }
+
   void exchange() {
     flush();
     rounds_.meet();
@@ -48,6 +51,7 @@ class Slots {
   void reduce(const Reduction& reduction, Bytes own, size_t offset, std::byte* out,
               std::byte* echo = nullptr) {
     if (own.empty()) return;
+    if (seats() == 1 && echo == nullptr && !reduction.scales()) return keep({out, own.size()}, own);
     for (int seat = 0; seat < seats(); ++seat)
       sources_[seat] = seat == seat_ ? own.data() : inbox(seat) + offset;
     fold({reduction, sources_, out, echo, 0, own.size()});

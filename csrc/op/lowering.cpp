@@ -20,6 +20,14 @@ Side whole(const at::Tensor& tensor) {
   return side;
 }
 
+size_t storage_needed(const at::Tensor& tensor) {
+  if (tensor.numel() != 0 && tensor.is_contiguous()) {
+    return (tensor.storage_offset() + tensor.numel()) * tensor.element_size();
+  }
+  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.element_size(),
+                                          tensor.storage_offset());
+}
+
 uint64_t transfer_hash(int from, int to, int64_t count) { return mix(mix(mix(0, from), to), count); }
 
 }  // namespace
@@ -80,20 +88,21 @@ Side Lowering::listed(const Tensors& tensors, const char* role) const {
 }
 
 Side Lowering::listed_at_root(const TensorLists& lists, const at::Tensor& own, const char* role) const {
+  static const Tensors kNone;
+  const Tensors& tensors = lists.empty() ? kNone : only(lists);
   if (!has_list()) {
-    if (!lists.empty() && !only(lists).empty()) reject(c10::str("only the root takes an ", role, " list"));
+    if (!tensors.empty()) reject(c10::str("only the root takes an ", role, " list"));
     return {};
   }
-  Side side = listed(lists.empty() ? Tensors{} : only(lists), role);
   // With a root, the other ranks cannot know uneven sizes.
   const bool may_be_uneven = op_.signature.root == kNoRank;
-  for (int rank = 0; rank < roster_.size(); ++rank) {
-    if (side.counts[rank] != own.numel() && (rank == roster_.rank() || !may_be_uneven)) {
-      reject(c10::str("tensor ", rank, " of the ", role, " list has size ", side.tensors[rank].sizes(),
+  for (int rank = 0; rank < roster_.size() && std::cmp_equal(tensors.size(), roster_.size()); ++rank) {
+    if (tensors[rank].numel() != own.numel() && (rank == roster_.rank() || !may_be_uneven)) {
+      reject(c10::str("tensor ", rank, " of the ", role, " list has size ", tensors[rank].sizes(),
                       ", but this rank's tensor has size ", own.sizes()));
     }
   }
-  return side;
+  return listed(tensors, role);
 }
 
 Side Lowering::stacked(const at::Tensor& tensor, const at::Tensor& piece, const char* role) const {
@@ -192,9 +201,7 @@ void Lowering::check_tensor(const at::Tensor& tensor, const at::Tensor& first, b
     reject(c10::str("only dense tensors are supported, and sparse COO ones in all_reduce; got ",
                     tensor.toString()));
   }
-  if (tensor.storage().nbytes() < at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
-                                                                   tensor.element_size(),
-                                                                   tensor.storage_offset())) {
+  if (tensor.storage().nbytes() < storage_needed(tensor)) {
     reject(c10::str("the storage of a tensor of size ", tensor.sizes(), " has been freed or shrunk"));
   }
   if (written && !tensor.is_contiguous() && tensor.numel() != 0 &&
@@ -204,7 +211,7 @@ void Lowering::check_tensor(const at::Tensor& tensor, const at::Tensor& first, b
   }
 }
 
-Lowering& Lowering::add(Part part) {
+Lowering& Lowering::add(Part&& part) {
   const at::Tensor& first = part.any_tensor();
   if (op_.parts.empty()) {
     op_.device = first.device();
@@ -254,7 +261,7 @@ void Lowering::sign(const Part& part) {
   }
 }
 
-Op Lowering::finish() {
+Op&& Lowering::finish() {
   op_.signature.on_gpu = op_.device.is_cpu() ? 0 : 1;
   return std::move(op_);
 }

@@ -45,7 +45,7 @@ class Lowering {
 
   void monitored() { op_.signature.monitored = 1; }
 
-  Op finish();
+  Op&& finish();
 
   [[noreturn]] void reject(const std::string& reason) const;
 
@@ -57,7 +57,7 @@ class Lowering {
   Side listed_at_root(const TensorLists& lists, const at::Tensor& own, const char* role) const;
   Side stacked(const at::Tensor& tensor, const at::Tensor& piece, const char* role) const;
   Side split(const at::Tensor& tensor, c10::IntArrayRef splits, const char* role) const;
-  Lowering& add(Part part);
+  Lowering& add(Part&& part);
   void check_tensor(const at::Tensor& tensor, const at::Tensor& first, bool written) const;
   void sign(const Part& part);
 

@@ -93,6 +93,8 @@ void Staging::stage(Part& part) {
 }
 
 void Staging::separate(Op& op, Aliasing aliasing, int rank) {
+  if (op.parts.size() == 1 && (is_in_place(op.parts[0]) || op.parts[0].in.empty() || op.parts[0].out.empty()))
+    return;
   c10::SmallVector<Extent, 16> outputs;
   for (size_t part = 0; part < op.parts.size(); ++part) {
     visit_extents(op.parts[part].out, part, rank,

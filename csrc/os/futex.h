@@ -1,6 +1,7 @@
 #pragma once
 
 #include <linux/futex.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -22,6 +23,9 @@ inline void futex_wait(std::atomic<uint32_t>& word, uint32_t expected, Duration 
 inline void futex_wake_all(std::atomic<uint32_t>& word) {
   syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
+
+// Counts from 1, so that 0 can stand for "unknown".
+inline int current_core() { return sched_getcpu() + 1; }
 
 inline void cpu_relax() {
 #if defined(__x86_64__)

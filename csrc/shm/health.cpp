@@ -69,6 +69,9 @@ uint64_t Health::enter(const Signature& signature) {
 }
 
 void Health::note(const Signature& signature) {
+  // Peers read this line whenever they wait, so it is only written when it changes.
+  std::atomic<int>& core = layout_.seat(roster_.seat()).core;
+  if (const int now = os::current_core(); core.load(std::memory_order_relaxed) != now) core = now;
   SignatureWords words;
   std::memcpy(words.data(), &signature, sizeof(words));
   for (size_t index = 0; index < words.size(); ++index) {
@@ -85,6 +88,11 @@ void Health::leave() {
   auto here = Presence::kHere;
   status_.intent.compare_exchange_strong(here, Presence::kDestroyed);
   segment_.vacate(roster_.seat());
+}
+
+Spin Health::spin_for(int seat, Spin usual) const {
+  const int core = layout_.seat(seat).core.load(std::memory_order_relaxed);
+  return core != 0 && core == os::current_core() ? usual.without_busy() : usual;
 }
 
 Standing Health::standing(int rank) const {

@@ -55,6 +55,9 @@ class Health {
   void declare(Presence intent) { status_.intent = intent; }
   void leave();
 
+  // How to wait for the rank in `seat`. If that last ran on this very core, spinning only keeps it off.
+  Spin spin_for(int seat, Spin usual) const;
+
   // For a rank on another host this is what was last heard of it.
   Standing standing(int rank) const;
   void record_departure(int rank, const Standing& standing);

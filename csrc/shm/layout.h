@@ -47,6 +47,7 @@ struct alignas(kApart) Status {
 struct SeatBlock {
   std::array<RoundFlag, 2> flags;
   Status status;
+  alignas(kApart) std::atomic<int> core;  // Where the rank last ran.
   alignas(kApart) Doorbell mail_bell;
   alignas(kApart) Description description;
 };

@@ -71,8 +71,13 @@ void Mailbox::wait(const Message& message, const Patience& patience) {
       health_.time_out_message(patience.timeout, message.signature);
     }
   };
+  const Roster& roster = health_.roster();
+  const int peer = message.signature.root;
+  const bool near = peer != kNoRank && roster.is_neighbour(peer);
   while (!message.ended) {
-    await(postbox_.bell(), patience.spin, [&] { return advance() || message.ended; }, check);
+    await(
+        postbox_.bell(), near ? health_.spin_for(roster.seat_of(peer), patience.spin) : patience.spin,
+        [&] { return advance() || message.ended; }, check);
     // Other traffic may keep this thread from ever sleeping.
     if (!message.ended && since(last_check) >= kTick) check(last_check);
   }

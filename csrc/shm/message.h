@@ -28,12 +28,9 @@ class Courier {
   }
   // Both return when the bytes have arrived.
   virtual void fill(std::byte* cell, Bytes from) {
-    stores_.store(from.size(), [&](bool uncached) {
-      if (uncached) return copy_uncached(cell, from.data(), from.size());
-      std::ranges::copy(from, cell);
-    });
+    stores_.store(from.size(), [&](bool uncached) { copy(cell, from.data(), from.size(), uncached); });
   }
-  virtual void empty(const std::byte* cell, Bytes to) { std::copy_n(cell, to.size(), to.data()); }
+  virtual void empty(const std::byte* cell, Bytes to) { copy(to.data(), cell, to.size(), false); }
 
  private:
   Bytes memory_;

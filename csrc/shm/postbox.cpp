@@ -190,7 +190,7 @@ void Postbox::match(const MessagePtr& message, int peer, const Envelope& envelop
     end(message, std::make_exception_ptr(health_.fail(wrong_receive(roster_, sent, expected, envelope.tag))));
   } else if (envelope.type == Envelope::kWhole) {
     if (on_device || envelope.length != message->data.size()) corrupt(peer);
-    std::copy_n(payload, envelope.length, message->data.data());
+    copy(message->data.data(), payload, envelope.length, false);
     end(message);
   } else {
     if (roster_.is_neighbour(peer)) {

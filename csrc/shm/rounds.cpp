@@ -26,7 +26,7 @@ void Rounds::meet() {
     bell.ring();  // The last rank to arrive always gets here, so sleepers are woken once per round.
   } else {
     await(
-        bell, patience_.spin, [this] { return all_arrived(); },
+        bell, health_.spin_for(arrived_, patience_.spin), [this] { return all_arrived(); },
         [this](Clock::time_point start) { check(start); });
   }
   if (announcing_) compare();

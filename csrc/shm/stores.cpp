@@ -3,24 +3,48 @@
 #include <cstdint>
 #include <cstring>
 
+#include "core/strands.h"
+
 #ifdef __x86_64__
-#include <emmintrin.h>
+#include <immintrin.h>
 #endif
 
 namespace myext::shm {
+namespace {
 
-void copy_uncached(std::byte* to, const std::byte* from, size_t bytes) {
+#ifdef __x86_64__
+// `to` is the start of a cache line.
+template <bool kUncached>
+__attribute__((target("avx2"))) void copy_strands(std::byte* to, const std::byte* from, size_t length) {
+  for (size_t step = 0; step < length; step += kCacheLine) {
+#pragma GCC unroll 8
+    for (size_t half = 0; half < 2 * kStrands; ++half) {
+      const size_t offset = half / 2 * length + step + half % 2 * sizeof(__m256i);
+      const __m256i vector = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + offset));
+      if constexpr (kUncached) {
+        _mm256_stream_si256(reinterpret_cast<__m256i*>(to + offset), vector);
+      } else {
+        _mm256_store_si256(reinterpret_cast<__m256i*>(to + offset), vector);
+      }
+    }
+  }
+  if constexpr (kUncached) _mm_sfence();
+}
+#endif
+
+}  // namespace
+
+void copy(std::byte* to, const std::byte* from, size_t bytes, [[maybe_unused]] bool uncached) {
   size_t done = 0;
 #ifdef __x86_64__
-  done = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kCacheLine);
-  std::memcpy(to, from, done);
-  for (const size_t end = done + round_down_to_line(bytes - done); done < end; done += sizeof(__m128i)) {
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+  const size_t head = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kCacheLine);
+  if (const size_t length = strand_length(bytes - head); length != 0 && __builtin_cpu_supports("avx2")) {
+    std::memcpy(to, from, head);
+    (uncached ? copy_strands<true> : copy_strands<false>)(to + head, from + head, length);
+    done = head + kStrands * length;
   }
-  _mm_sfence();
 #endif
-  std::memcpy(to + done, from + done, bytes - done);
+  std::copy_n(from + done, bytes - done, to + done);
 }
 
 }  // namespace myext::shm

@@ -8,8 +8,9 @@
 
 namespace myext::shm {
 
-// Writes past the cache, where the CPU can.
-void copy_uncached(std::byte* to, const std::byte* from, size_t bytes);
+// memcpy for data that comes from another core or goes to one. `uncached` writes past the cache, where the
+// CPU can.
+void copy(std::byte* to, const std::byte* from, size_t bytes, bool uncached);
 
 // Chooses how to write memory that another rank will read.
 //

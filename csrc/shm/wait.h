@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <thread>
 
@@ -40,7 +41,35 @@ struct Spin {
   // A helper thread beside the user's computation. Yielding would forfeit a whole time slice to it.
   static constexpr Spin background() { return {30us, 30us}; }
   static constexpr Spin none() { return {0us, 0us}; }
+
+  constexpr Spin without_busy() const { return {0us, yielding - busy}; }
 };
+
+// Yields the core while that is cheap. A busy process keeps it for a whole time slice, whereas a sleeper is
+// woken ahead of one. So a long yield stops the yielding for a while, and for longer each time that it
+// recurs.
+class Yielder {
+ public:
+  bool try_yield(Clock::time_point now) {
+    if (now < resume_) return false;
+    std::this_thread::yield();
+    if (const Clock::time_point back = Clock::now(); back - now >= kTimeSlice) {
+      pause_ = now - resume_ < pause_ ? std::min(2 * pause_, kLongestPause) : kShortestPause;
+      resume_ = back + pause_;
+    }
+    return true;
+  }
+
+ private:
+  static constexpr Duration kTimeSlice = 1ms;
+  static constexpr Duration kShortestPause = 8ms;
+  static constexpr Duration kLongestPause = 256ms;
+
+  Clock::time_point resume_;
+  Duration pause_{};
+};
+
+inline thread_local Yielder yielder;
 
 struct Patience {
   Duration timeout{};  // For one wait, so a long transfer that keeps moving never times out.
@@ -53,15 +82,15 @@ struct Patience {
 template <class Ready, class Check>
 void await(Doorbell& bell, Spin spin, const Ready& ready, const Check& check) {
   const Clock::time_point start = Clock::now();
-  for (Clock::duration waited{}; waited < spin.yielding; waited = Clock::now() - start) {
-    if (waited < spin.busy) {
+  for (Clock::time_point now = start; now - start < spin.yielding; now = Clock::now()) {
+    if (now - start < spin.busy) {
       for (int turn = 0; turn < 16; ++turn) {
         if (ready()) return;
         os::cpu_relax();
       }
     } else {
       if (ready()) return;
-      std::this_thread::yield();
+      if (!yielder.try_yield(now)) break;
     }
   }
   while (true) {

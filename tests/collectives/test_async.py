@@ -59,6 +59,18 @@ def test_work_completes_while_it_is_only_polled(job):
 
 @anywhere
 @on_every_rank
+def test_a_small_call_that_nobody_awaits_runs_whether_the_worker_dozes_or_sleeps(job):
+    for pause in (0, 0.0003, 0.0006, 0.001, 0.02):
+        for _ in range(20):
+            dist.all_reduce(job.full(0), async_op=True).wait()
+        time.sleep(pause)
+        tensor = job.full(1)
+        await_that(dist.all_reduce(tensor, async_op=True).is_completed, "completion")
+        assert_same(tensor, job.full(job.size))
+
+
+@anywhere
+@on_every_rank
 def test_many_calls_in_flight_may_be_awaited_in_any_order(job):
     calls = [Call(job, Case(form, seed=seed, async_op=True)).start() for seed, form in enumerate(FORMS)]
     for call in calls[:: -1 if job.rank % 2 else 1]:

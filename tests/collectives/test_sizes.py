@@ -18,15 +18,15 @@ def boundaries(placement):
     """In bytes. They follow from csrc/cpu/tuning.h and csrc/net."""
     ranks, hosts = placement.size, len(set(placement.hosts))
     if hosts > 1:
-        return {256 * KIB // hosts, 256 * KIB, 2 * MIB // ranks // 64 * 64, MIB, 2 * MIB}
+        return {256 * KIB // hosts, 256 * KIB, 512 * KIB // ranks // 64 * 64, 512 * KIB, MIB}
     if placement.route:
         return {256 * KIB // ranks, 256 * KIB, MIB}
     if placement.cores == ranks:
-        chunk, pipeline_chunk, direct_limit = 256 * KIB, 16 * KIB, 32 * KIB
+        chunk, pipeline_chunk, direct_limit = 256 * KIB, 64 * KIB, 128 * KIB
     else:
         chunk, pipeline_chunk, direct_limit = MIB, 256 * KIB, 256 * KIB
     piece = min(max(chunk // max(ranks - 1, 1), pipeline_chunk), MIB // ranks) // 64 * 64
-    return {direct_limit // ranks, pipeline_chunk, 8 * pipeline_chunk, chunk, piece, piece * ranks}
+    return {direct_limit // ranks, pipeline_chunk, 4 * pipeline_chunk, chunk, piece, piece * ranks}
 
 
 @placed(*EVERYWHERE, THREADED)
@@ -41,7 +41,7 @@ def test_sizes_around_every_boundary(job, form):
 @pytest.mark.parametrize("form", PRIMITIVES)
 @on_every_rank
 def test_more_chunks_than_the_pipeline_holds(job, form):
-    check(job, Case(form, (9 * MIB // 4 + 5,), op="AVG", root=2))
+    check(job, Case(form, (4 * MIB // 4 + 5,), op="AVG", root=2))
 
 
 @placed(PAIR, THREADED)

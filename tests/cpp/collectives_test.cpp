@@ -104,6 +104,22 @@ TEST(collectives_of_every_size_with_every_way_to_wait) {
   }
 }
 
+TEST(a_rank_does_not_spin_for_a_peer_on_its_own_core) {
+  cpu_set_t one_core;
+  CPU_ZERO(&one_core);
+  CPU_SET(sched_getcpu(), &one_core);
+  CHECK(sched_setaffinity(0, sizeof(one_core), &one_core) == 0);
+  constexpr shm::Spin kUsual = shm::Spin::foreground();
+  Host(2).run([&](Rank& self) {
+    if (self.rank == 1) return;
+    CHECK(self.health.spin_for(1, kUsual).busy == kUsual.busy);  // It has not run anywhere yet.
+  });
+  Host(2).run([&](Rank& self) {
+    self.barrier();
+    CHECK(self.health.spin_for(1 - self.rank, kUsual).busy == 0us);
+  });
+}
+
 TEST(collectives_with_several_threads_per_rank) {
   Host(3, cpu::Tuning::for_costly_rounds(shm::Layout::kSlotBytes)).run([](Rank& self) {
     self.slots.use_threads(2 + self.rank);

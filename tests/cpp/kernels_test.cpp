@@ -165,8 +165,20 @@ TEST(kernels_match_scalar_arithmetic_on_random_bits) {
 
 TEST(kernels_handle_every_length_of_tail) {
   for (const Subject& subject : kSubjects) {
-    for (size_t count = 0; count <= 130 / subject.width; ++count) {
+    for (size_t count = 0; count <= 520 / subject.width; count += 1 + count / 32) {
       check_kernels(subject, random_sources(subject, 2 + count % 2, count), count % 3);
+    }
+  }
+}
+
+TEST(kernels_cover_ranges_that_are_cut_into_strands) {
+  for (const Subject& subject : kSubjects) {
+    if (subject.dtype != DType::Float && subject.dtype != DType::BFloat16 && subject.dtype != DType::Half)
+      continue;
+    for (size_t bytes : {12 * kKiB - 4, 12 * kKiB + 4, 20 * kKiB - 4}) {
+      for (size_t sources : {2, 3, 4}) {
+        check_kernels(subject, random_sources(subject, sources, bytes / subject.width), sources % 2);
+      }
     }
   }
 }

@@ -14,9 +14,9 @@ HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
 CORE = [path for folder in ("core", "os", "shm", "cpu") for path in sorted((CSRC / folder).glob("*.cpp"))]
 ALL_TESTS = sorted(HERE.glob("*_test.cpp"))
-# The kernels' tests have one thread.
+# The tests of kernels and stores have one thread.
 TESTS_OF = {
-    "thread": [path for path in ALL_TESTS if path.name != "kernels_test.cpp"],
+    "thread": [path for path in ALL_TESTS if path.stem not in ("kernels_test", "stores_test")],
     "address,undefined": ALL_TESTS,
 }
 FLAGS = ["-std=c++20", "-g1", "-ffp-contract=off", "-fno-sanitize-recover=all", "-pthread"]
