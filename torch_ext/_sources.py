@@ -15,10 +15,11 @@ class Unit:
     flags: tuple[str, ...]
 
 
-# The units compile side by side. Parsing torch's headers takes 20 s, so few units should include them.
+# The units compile side by side, the longest first. Parsing torch's headers takes 20 s, so few include them.
 UNITS = (
+    Unit("binding", ("op", "binding"), ("-O2",)),
+    Unit("routes", ("net", "gpu"), ("-O2",)),
     Unit("engine", ("core", "os", "shm", "cpu"), ("-O3",)),
-    Unit("binding", ("op", "net", "gpu", "binding"), ("-O2",)),
 )
 
 

@@ -61,7 +61,8 @@ def test_a_build_killed_while_linking_neither_blocks_nor_spoils_the_next(project
 
 
 @pytest.mark.parametrize(
-    ("edited", "recompiled"), [("core/answer.cpp", ["engine"]), ("core/answer.h", ["binding", "engine"])]
+    ("edited", "recompiled"),
+    [("core/answer.cpp", ["engine"]), ("core/answer.h", sorted(unit.name for unit in UNITS))],
 )
 def test_an_edit_recompiles_the_units_it_touches(project, tmp_path, monkeypatch, edited, recompiled):
     before = _native.ensure_built()
