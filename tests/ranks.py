@@ -14,9 +14,9 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-# Ranks fork from a server that has imported torch but run nothing: quick, and safe for OpenMP and CUDA.
+# Ranks fork from a server that has done the imports but run nothing: quick, and safe for OpenMP and CUDA.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "tests.ranks"])
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "expecttest", "tests.jobs", "tests.faults.jobs"])
 _store_url = None
 
 

@@ -8,6 +8,7 @@ processes of multiprocessing they go through all of Python's finalisation.
 
 import atexit
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -18,6 +19,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+import torch_ext.backend  # noqa: F401 - once, rather than in every rank
 
 ENDINGS = {}
 kept = []
@@ -147,6 +150,7 @@ def run_rank(name, rank, host, folder):
 
 def main(folder, placement, *names):
     folder = Path(folder)
+    gc.freeze()  # Or each rank's last collection copies all of torch's objects.
     ranks = {
         name: [os.fork() or run_rank(name, rank, host, folder) for rank, host in enumerate(placement)]
         for name in names

@@ -6,6 +6,7 @@ import os
 import sys
 import venv
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -38,15 +39,14 @@ def pip_settings(tmp_path_factory):
     return {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": folder, "PIP_CONFIG_FILE": os.devnull, "PIP_NO_CACHE_DIR": 1}
 
 
-@pytest.fixture
-def python(tmp_path):
-    """A venv's interpreter, with links to all of this interpreter's packages but ours."""
-    venv.create(tmp_path / "venv", symlinks=True)
-    (site_packages,) = tmp_path.glob("venv/lib/python*/site-packages")
+def make_venv(folder):
+    """Returns a venv's interpreter, with links to all of this interpreter's packages but ours."""
+    venv.create(folder / "venv", symlinks=True)
+    (site_packages,) = folder.glob("venv/lib/python*/site-packages")
     for package in Path(torch.__file__).parents[1].iterdir():
         if "torch_ext" not in package.name and package.name != "__pycache__":
             (site_packages / package.name).symlink_to(package)
-    return tmp_path / "venv/bin/python"
+    return folder / "venv/bin/python"
 
 
 def from_folder(project, settings):
@@ -70,31 +70,44 @@ def from_sdist(project, settings):
     return next(project.glob("dist/*.tar.gz"))
 
 
-@pytest.mark.parametrize("package", [from_folder, from_git, from_wheel, from_sdist])
-def test_an_installed_copy_works_outside_the_checkout(package, python, pip_settings, tmp_path):
-    project = copy_project(tmp_path / "project", stand_in=False)
-    requirement = package(project, pip_settings)
-    log = run(
-        python, "-m", "pip", "install", "--no-compile", requirement, cwd=tmp_path, **pip_settings
-    ).stdout
+PACKAGES = [from_sdist, from_folder, from_git, from_wheel]
+
+
+@pytest.fixture(scope="module")
+def installs(pip_settings, tmp_path_factory):
+    """A future for each kind of package, since pip is slow and uses one core."""
+
+    def install(package, folder):
+        python, project = make_venv(folder), copy_project(folder / "project", stand_in=False)
+        command = (python, "-m", "pip", "install", "--no-compile", package(project, pip_settings))
+        log = run(*command, cwd=folder, **pip_settings).stdout
+        project.rename(folder / "gone")
+        return folder, python, log
+
+    with ThreadPoolExecutor() as pool:
+        yield {
+            package: pool.submit(install, package, tmp_path_factory.mktemp("install")) for package in PACKAGES
+        }
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_an_installed_copy_works_outside_the_checkout(package, installs):
+    folder, python, log = installs[package].result()
     assert log.split("Successfully installed ")[1].split()[0].replace("_", "-").startswith("torch-ext-")
     assert "Uninstalling" not in log
-    project.rename(tmp_path / "gone")
 
     # With no compiler, only shipped sources identical to the checkout's find its cached build.
     if _native.ensure_built().kind == "prebuilt":
         pytest.skip("the checkout was built in place, so there is no cached build to share")
-    result = run(python, "-c", FIRST_PROGRAM, cwd=tmp_path, CXX="no-such-compiler")
+    result = run(python, "-c", FIRST_PROGRAM, cwd=folder, CXX="no-such-compiler")
     gathered, location = json.loads(result.stdout)
     assert gathered == [1.0, 2.0]
-    assert Path(location).is_relative_to(tmp_path / "venv")
+    assert Path(location).is_relative_to(folder / "venv")
     assert Path(location).with_name("py.typed").exists()
 
 
-def test_a_module_is_prebuilt_where_torch_is_visible_and_serves_only_that_torch(
-    python, pip_settings, tmp_path
-):
-    project = copy_project(tmp_path / "project", stand_in=True)
+def test_a_module_is_prebuilt_where_torch_is_visible_and_serves_only_that_torch(pip_settings, tmp_path):
+    python, project = make_venv(tmp_path), copy_project(tmp_path / "project", stand_in=True)
     run(python, "-m", "pip", "install", "--no-build-isolation", project, cwd=tmp_path, **pip_settings)
 
     def load(prologue, **variables):
