@@ -14,7 +14,7 @@ struct Tuning {
   size_t direct_limit;    // Each rank reduces everything itself while it would read no more than this.
 
   // Chunks that stay in the core's own cache.
-  static constexpr Tuning for_host(size_t capacity) { return {capacity, 256 * kKiB, 64 * kKiB, 128 * kKiB}; }
+  static constexpr Tuning for_host(size_t capacity) { return {capacity, 256 * kKiB, 256 * kKiB, 128 * kKiB}; }
   // A round costs context switches, or a fork and join of threads, so there are fewer and larger ones.
   static constexpr Tuning for_costly_rounds(size_t capacity) {
     return {capacity, capacity, 256 * kKiB, 256 * kKiB};
@@ -34,7 +34,7 @@ struct Tuning {
 
   // The room for each seat, where a slot holds something for every one.
   size_t slice(int seats) const {
-    const size_t share = std::max(chunk / std::max(seats - 1, 1), pipeline_chunk);
+    const size_t share = chunk / std::clamp(seats - 1, 1, 4);
     return round_down_to_line(std::min(share, capacity / seats));
   }
 };

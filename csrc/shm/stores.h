@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 
@@ -24,24 +25,34 @@ class StoreChooser {
   void store(size_t bytes, const Write& write) {
     if (bytes < kLeastBytes) return write(false);
     const unsigned step = step_++ % kCycle;
-    if (step >= 2 * kTrials) return write(cost_[0] > kAdvantage * cost_[1]);
+    if (step >= 2 * kTrials) return write(uncached_);
     const bool uncached = step >= kTrials;
     const Clock::time_point start = Clock::now();
     write(uncached);
-    const double cost = static_cast<double>((Clock::now() - start).count()) / static_cast<double>(bytes);
-    // The first lap over the buffers still finds them as the other way left them.
-    cost_[uncached] = step % kTrials <= kWarmUp ? cost : std::min(cost_[uncached], cost);
+    // Only the last few count, since the first lap over the buffers finds them as the other way left them.
+    costs_[uncached][step % kCounted] =
+        static_cast<double>((Clock::now() - start).count()) / static_cast<double>(bytes);
+    if (step + 1 == 2 * kTrials) uncached_ = typical(costs_[0]) > kAdvantage * typical(costs_[1]);
   }
 
  private:
   static constexpr size_t kLeastBytes = 16 * kKiB;
-  static constexpr unsigned kWarmUp = 8;
+  static constexpr unsigned kCounted = 4;
   static constexpr unsigned kTrials = 12;
   static constexpr unsigned kCycle = 512;
   static constexpr double kAdvantage = 1.75;  // The reader pays for uncached stores too.
 
+  using Costs = std::array<double, kCounted>;
+
+  // Neither the worst, which an interrupt may have hit, nor the best, which may follow a read of those lines.
+  static double typical(Costs costs) {
+    std::ranges::sort(costs);
+    return costs[kCounted / 2];
+  }
+
   unsigned step_ = 0;
-  std::array<double, 2> cost_{};
+  std::array<Costs, 2> costs_{};
+  bool uncached_ = false;
 };
 
 }  // namespace myext::shm

@@ -69,7 +69,7 @@ class Yielder {
   Duration pause_{};
 };
 
-inline thread_local Yielder yielder;
+inline constinit thread_local Yielder yielder;
 
 struct Patience {
   Duration timeout{};  // For one wait, so a long transfer that keeps moving never times out.

@@ -21,12 +21,9 @@ def boundaries(placement):
         return {256 * KIB // hosts, 256 * KIB, 512 * KIB // ranks // 64 * 64, 512 * KIB, MIB}
     if placement.route:
         return {256 * KIB // ranks, 256 * KIB, MIB}
-    if placement.cores == ranks:
-        chunk, pipeline_chunk, direct_limit = 256 * KIB, 64 * KIB, 128 * KIB
-    else:
-        chunk, pipeline_chunk, direct_limit = MIB, 256 * KIB, 256 * KIB
-    piece = min(max(chunk // max(ranks - 1, 1), pipeline_chunk), MIB // ranks) // 64 * 64
-    return {direct_limit // ranks, pipeline_chunk, 4 * pipeline_chunk, chunk, piece, piece * ranks}
+    chunk, direct_limit = (256 * KIB, 128 * KIB) if placement.cores == ranks else (MIB, 256 * KIB)
+    piece = min(chunk // min(max(ranks - 1, 1), 4), MIB // ranks) // 64 * 64
+    return {direct_limit // ranks, 256 * KIB, MIB, piece, piece * ranks}
 
 
 @placed(*EVERYWHERE, THREADED)

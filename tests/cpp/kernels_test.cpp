@@ -8,6 +8,7 @@
 #include <random>
 #include <vector>
 
+#include "core/bytes.h"
 #include "cpu/lanes.h"
 #include "harness.h"
 
