@@ -40,6 +40,16 @@ void HostSlots::copy_out(std::byte* to, const std::byte* from, size_t bytes) {
   copy(to, from, bytes, bypass_cache_);
 }
 
+// The outbox of one of two ranks is its inbox, so each line is fetched once and rewritten while it is at
+// hand.
+void HostSlots::trade(Bytes got, Bytes next, Bytes kept) {
+  if (bypass_cache_ || got.size() != next.size() || kept.data() == next.data())
+    return Slots::trade(got, next, kept);
+  share_out(got.size(), [&](size_t begin, size_t end) {
+    shm::trade(outbox() + begin, got.data() + begin, next.data() + begin, kept.data() + begin, end - begin);
+  });
+}
+
 void HostSlots::fold(const Fold& job) {
   share_out(job.end - job.begin, [&](size_t begin, size_t end) {
     Fold share = job;

@@ -19,6 +19,7 @@ class HostSlots final : public Slots {
   void use_threads(int threads) { threads_ = threads; }
 
   void expect_output(size_t bytes) override;
+  void trade(Bytes got, Bytes next, Bytes kept) override;
   void fold(const Fold& job) override;
 
  private:

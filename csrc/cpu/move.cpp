@@ -1,6 +1,21 @@
 #include "cpu/collectives.h"
 
 namespace myext::cpu {
+namespace {
+
+// Each rank takes the peer's chunk out of the slot and leaves its own next one there.
+void all_gather_pair(Slots& slots, Bytes in, Bytes own, Bytes theirs) {
+  const size_t chunk = slots.tuning().chunk;
+  slots.put(0, window(in, 0, chunk));
+  for (size_t offset = 0; offset < std::max(own.size(), theirs.size()); offset += chunk) {
+    slots.exchange();
+    if (offset == 0) slots.keep(window(own, 0, chunk), window(in, 0, chunk));
+    slots.trade(window(theirs, offset, chunk), window(in, offset + chunk, chunk),
+                window(own, offset + chunk, chunk));
+  }
+}
+
+}  // namespace
 
 // The root writes one chunk while the others read the one before.
 void broadcast(Slots& slots, Bytes data, size_t bytes, int root) {
@@ -16,6 +31,7 @@ void broadcast(Slots& slots, Bytes data, size_t bytes, int root) {
 // Each rank writes a chunk of its piece once, and every receiver reads it.
 void gather(Slots& slots, Bytes in, Pieces out, int root) {
   const int me = slots.seat();
+  if (root == kEveryone && slots.seats() == 2) return all_gather_pair(slots, in, out[me], out[1 - me]);
   const bool receives = root == kEveryone || root == me;
   const size_t bytes = root == kEveryone ? longest(out) : in.size();
   const size_t chunk = root == kEveryone ? slots.tuning().chunk : slots.tuning().one_way_chunk(bytes);

@@ -47,6 +47,12 @@ class Slots {
   void keep(Bytes to, Bytes from) {
     if (!to.empty() && to.data() != from.data()) copy_out(to.data(), from.data(), to.size());
   }
+  // For two ranks: gets the peer's chunk, then puts and keeps this rank's next one.
+  virtual void trade(Bytes got, Bytes next, Bytes kept) {
+    get(got, 1 - seat_, 0);
+    put(0, next);
+    keep(kept, next);
+  }
   // Reduces `own` with what the other seats put at `offset`.
   void reduce(const Reduction& reduction, Bytes own, size_t offset, std::byte* out,
               std::byte* echo = nullptr) {

@@ -13,6 +13,9 @@ namespace myext::shm {
 // CPU can.
 void copy(std::byte* to, const std::byte* from, size_t bytes, bool uncached);
 
+// Moves what `slot` holds to `got`, and copies `next` into both `slot` and `kept`, in one pass.
+void trade(std::byte* slot, std::byte* got, const std::byte* next, std::byte* kept, size_t bytes);
+
 // Chooses how to write memory that another rank will read.
 //
 // Through the cache is quickest if the two cores share one. If they do not (other sockets or chiplets), each

@@ -79,7 +79,9 @@ void check_collectives(Rank& self, const std::vector<size_t>& counts) {
 void check_tuning(const cpu::Tuning& tuning) {
   const size_t chunk = tuning.chunk / sizeof(uint32_t);
   for (int size : {1, 2, 3, 5}) {
-    Host(size, tuning).run([&](Rank& self) { check_collectives(self, {0, 1, 4099, chunk + 17}); });
+    Host(size, tuning).run([&](Rank& self) {
+      check_collectives(self, {0, 1, 4099, (size == 2 ? 4 : 1) * chunk + 17});
+    });
   }
 }
 
