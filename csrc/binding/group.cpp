@@ -1,7 +1,6 @@
 #include "binding/group.h"
 
 #include <ATen/Parallel.h>
-#include <ATen/record_function.h>
 #include <pybind11/pybind11.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -149,7 +148,7 @@ c10::intrusive_ptr<c10d::Work> Group::delegate_messages(std::span<Op> ops, bool 
 c10::intrusive_ptr<c10d::Work> Group::enqueue(Op&& op) {
   const bool blocking = op.blocking;
   const bool on_caller = blocking && !network_;
-  if (on_caller && !at::hasCallbacks() && !c10d::allow_inflight_collective_as_graph_input() &&
+  if (on_caller && !is_profiled() && !c10d::allow_inflight_collective_as_graph_input() &&
       queue_.try_run([&] { throw_outcome(execute(op, true, nullptr)); })) {
     return nullptr;
   }

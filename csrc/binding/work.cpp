@@ -25,12 +25,15 @@ const char* profiler_title(const Signature& signature) {
       all[kind] = std::string("myext:") + name_of(static_cast<Kind>(kind));
     return all;
   }();
-  if (!at::hasCallbacks()) return nullptr;
+  if (!is_profiled()) return nullptr;
   if (signature.kind == Kind::kRecv && signature.root == kNoRank) return "myext:recvAnySource";
   return titles[static_cast<size_t>(signature.kind)].c_str();
 }
 
 }  // namespace
+
+// Unlike at::hasCallbacks, this takes no lock.
+bool is_profiled() { return at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE).has_value(); }
 
 std::exception_ptr as_backend_error(const Failure& failure) {
   return std::make_exception_ptr(c10::DistBackendError({__func__, __FILE__, __LINE__}, failure.what()));
@@ -44,7 +47,7 @@ void refuse_if_forked(const os::ForkDetector& process) {
 
 Work::Work(int rank, const Op& op)
     : c10d::Work(rank, type_of(op.signature.kind), profiler_title(op.signature),
-                 at::hasCallbacks() ? std::optional(op.inputs()) : std::nullopt),
+                 is_profiled() ? std::optional(op.inputs()) : std::nullopt),
       device_(op.device),
       results_(op.results()) {}
 

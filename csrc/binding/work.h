@@ -13,6 +13,9 @@ namespace myext {
 // A `Failure` as torch's DistBackendError.
 std::exception_ptr as_backend_error(const Failure& failure);
 
+// Whether a profiler wants an event for each Work.
+bool is_profiled();
+
 // The handle of an operation that ends on some thread of ours. When it is complete its data is too, on a GPU
 // as well, so any stream may use it.
 class Work : public c10d::Work {
