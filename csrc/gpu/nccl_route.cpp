@@ -11,7 +11,6 @@ class EnqueuedWork final : public c10d::Work {
  public:
   EnqueuedWork(std::vector<at::Tensor> results, c10::Device device)
       : results_(std::move(results)),
-
         future_(c10::make_intrusive<c10::ivalue::Future>(
             c10::ListType::ofTensors(), device.is_cpu() ? std::vector<c10::Device>{} : std::vector{device})) {
     end_.set(device);
@@ -19,7 +18,6 @@ class EnqueuedWork final : public c10d::Work {
   }
 
   bool isCompleted() override { return end_.passed(); }
-
   std::vector<at::Tensor> result() override { return results_; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
   void synchronize() override { future_->wait(); }  // Orders the current stream; the host does not block.
@@ -30,7 +28,6 @@ class EnqueuedWork final : public c10d::Work {
 
  private:
   std::vector<at::Tensor> results_;
-
   StreamMark end_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
 };
