@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import torch_ext
 from tests.collectives.forms import PRIMITIVES, Case, check
-from tests.jobs import on_every_rank
+from tests.jobs import on_every_rank, run_fresh
 from tests.placements import CROWD, CUDA, NCCL, SHARED, STAGED, THREE_HOSTS, TRIO, placed
 from tests.reference import assert_same
 
@@ -54,9 +54,19 @@ def test_roots_and_peers_are_global_ranks(job):
 def test_each_way_to_make_subgroups(job):
     use_and_destroy(job, dist.new_subgroups(1)[0], dist.new_subgroups(job.size)[0])
     use_and_destroy(job, dist.new_subgroups_by_enumeration([[0, 3], [1, 4]])[0])
-    for _ in range(2):  # The second group has the name of the first.
-        if job.rank % 2 == 0:  # The others take no part.
-            use_and_destroy(job, dist.new_group([0, 2, 4], use_local_synchronization=True))
+
+
+# In a job of its own, since from torch 2.14 the ranks would afterwards disagree on the names of new groups.
+@placed(CROWD, THREE_HOSTS)
+def test_only_the_members_take_part_in_local_synchronization(placement):
+    def body(job):
+        job.init()
+        for _ in range(2):  # Up to torch 2.13, the second group has the name of the first.
+            if job.rank % 2 == 0:
+                use_and_destroy(job, dist.new_group([0, 2, 4], use_local_synchronization=True))
+        job.check_group()
+
+    run_fresh(placement, body)
 
 
 @placed(TRIO)

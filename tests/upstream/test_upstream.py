@@ -20,7 +20,7 @@ else:  # These want gloo's message, which blames rank 0. Ours names the rank tha
         EXPLAINED[f"test_monitored_barrier_{variant}"] = "successfully reached monitoredBarrier"
 
 # Keeps a test from turning into a skip unnoticed. The suite differs between versions of torch.
-FEWEST_PASSES = {(2, 13): 119}
+FEWEST_PASSES = {(2, 13): 119, (2, 14): 121}
 FEWEST_PASSES_ELSEWHERE = 115
 
 
