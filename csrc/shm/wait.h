@@ -69,6 +69,7 @@ class Yielder {
   Duration pause_{};
 };
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): a constant initialiser cannot throw.
 inline constinit thread_local Yielder yielder;
 
 struct Patience {
