@@ -166,7 +166,7 @@ TEST(kernels_match_scalar_arithmetic_on_random_bits) {
 
 TEST(kernels_handle_every_length_of_tail) {
   for (const Subject& subject : kSubjects) {
-    for (size_t count = 0; count <= 520 / subject.width; count += 1 + count / 32) {
+    for (size_t count = 0; count <= 520 / subject.width; ++count) {
       check_kernels(subject, random_sources(subject, 2 + count % 2, count), count % 3);
     }
   }
