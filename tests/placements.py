@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-import torch_ext.backend
 from tests import stand_in
+from torch_ext._backend import creator
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Placement:
     def prepare(self, rank):
         """Sets up a rank's process before it makes a group, and returns its device."""
         if self.cores:
-            torch_ext.backend.usable_cores = lambda *_: self.cores
+            creator.usable_cores = lambda *_: self.cores
             torch.set_num_threads(max(1, self.cores // self.size))
         if self.gpus:
             stand_in.install(self.gpus)

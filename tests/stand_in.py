@@ -4,8 +4,8 @@ import os
 
 import torch
 
-import torch_ext.backend
-from torch_ext.gpu import Location, Platform
+from torch_ext._backend import creator
+from torch_ext._backend.gpu import Location, Platform
 
 _INNER = " as NCCL"
 
@@ -34,7 +34,7 @@ class StandIn(Platform):
 
     def create_nccl(self):
         name = self.name + _INNER
-        return torch_ext.backend.create_group(self.store, name, self.rank, self.global_ranks, self.timeout)
+        return creator.create_group(self.store, name, self.rank, self.global_ranks, self.timeout)
 
     def is_capturing(self, device):
         return self.capturing
@@ -48,4 +48,4 @@ def _map(ticket):
 def install(gpus):
     """Applies to the groups that this process makes from now on."""
     StandIn.gpus = gpus
-    torch_ext.backend.Platform = StandIn
+    creator.Platform = StandIn

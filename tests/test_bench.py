@@ -11,11 +11,11 @@ import torch
 from expecttest import assert_expected_inline
 
 from tests.ranks import run_ranks
-from torch_ext.bench import UsageError, flags, report, timing, workloads
-from torch_ext.bench.buffers import Buffers
-from torch_ext.bench.openmpi import find_mpirun
-from torch_ext.bench.peers import NoopPeer, TorchPeer
-from torch_ext.bench.plan import OPS, SIZED_OPS, Case
+from torch_ext._cli.bench import UsageError, flags, report, timing, workloads
+from torch_ext._cli.bench.buffers import Buffers
+from torch_ext._cli.bench.openmpi import find_mpirun
+from torch_ext._cli.bench.peers import NoopPeer, TorchPeer
+from torch_ext._cli.bench.plan import OPS, SIZED_OPS, Case
 
 CPU = torch.device("cpu")
 

@@ -15,7 +15,7 @@ import pytest
 import torch_ext
 from tests.integration.launch import run_as_torchrun
 from tests.ranks import run_ranks
-from torch_ext import _native
+from torch_ext._build import loader
 
 ROOT = Path(__file__).parents[1]
 PYTHON_BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
@@ -78,7 +78,7 @@ def without_dunders(names):
 
 
 def test_the_stub_names_what_the_module_has():
-    module = _native.load()
+    module = loader.load()
     stub = definitions_in(ast.parse((ROOT / "torch_ext/_C.pyi").read_text()))
     assert set(stub) == without_dunders(vars(module))
     for name, cls in inspect.getmembers(module, inspect.isclass):

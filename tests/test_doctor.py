@@ -13,7 +13,8 @@ import torch.distributed as dist
 import torch_ext
 from tests.integration.launch import run_as_torchrun
 from tests.integration.training import CPU_ONLY
-from torch_ext import _native, doctor
+from torch_ext._build import loader
+from torch_ext._cli import doctor
 
 DOCTOR = ["-m", "torch_ext", "doctor"]
 TORCHRUN = [
@@ -52,8 +53,8 @@ def test_alone_it_describes_the_installation_and_checks_two_ranks():
     result = run_command(DOCTOR, MYEXT_HOST_ID="here", TORCH_DEVICE_BACKEND_AUTOLOAD="0")
     assert lines(result, "torch_ext") == [torch_ext.__version__]
     assert lines(result, "torch")[0].startswith(torch.__version__)
-    assert lines(result, "build")[0].startswith(_native.build_in_use().kind)
-    assert lines(result, "vector width") == [_native.load().vector_width()]
+    assert lines(result, "build")[0].startswith(loader.build_in_use().kind)
+    assert lines(result, "vector width") == [loader.load().vector_width()]
     assert "MYEXT_HOST_ID=here" in lines(result, "settings")[0]
     assert "torch_ext.register()" in lines(result, "warning")[0]
     assert lines(result, "host") == ["here: ranks 0, 1"]
@@ -98,7 +99,7 @@ def test_it_shows_who_shares_which_gpu():
 
 def test_it_warns_of_ranks_on_one_machine_that_cannot_share_memory():
     def unreachable(rank):
-        return mock.patch("torch_ext.sockets.connect", return_value=None)
+        return mock.patch("torch_ext._backend.bootstrap.sockets.connect", return_value=None)
 
     [warning] = lines(run_on_ranks(2, patch=unreachable)[0], "warning")
     assert "do not all share memory" in warning
@@ -155,7 +156,7 @@ def test_a_wrong_result_on_one_rank_fails_on_all():
 
 
 def test_a_missing_compiler_fails_with_the_cure(tmp_path):
-    if _native.build_in_use().kind == "prebuilt":
+    if loader.build_in_use().kind == "prebuilt":
         pytest.skip("a prebuilt module needs no compiler")
     result = run_command(DOCTOR, TORCH_EXTENSIONS_DIR=str(tmp_path), CXX=str(tmp_path / "missing"))
     assert result.returncode == 1
@@ -169,6 +170,6 @@ def test_a_damaged_module_fails_with_the_cure(tmp_path):
     damaged.write_text("not a library")
 
     def use_damaged(rank):
-        return mock.patch.object(_native, "ensure_built", return_value=_native.Build("cached", damaged))
+        return mock.patch.object(loader, "ensure_built", return_value=loader.Build("cached", damaged))
 
     assert_fails(run_on_ranks(1, patch=use_damaged)[0], "could not load the C++ module", f"Delete {damaged}")

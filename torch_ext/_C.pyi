@@ -5,7 +5,7 @@ from typing import Literal
 
 from torch._C import _distributed_c10d as c10d
 
-from torch_ext.gpu import Platform
+from torch_ext._backend.gpu import Platform
 
 class Roster:
     def __init__(

@@ -31,7 +31,7 @@ class _Plugins(dict[str, Any]):
 
 
 def _create_backend(options: Any, backend_options: Any) -> Any:
-    from torch_ext.backend import create_backend
+    from torch_ext._backend.creator import create_backend
 
     return create_backend(options, backend_options)
 

@@ -75,7 +75,7 @@ c10::intrusive_ptr<c10d::Backend> create_group_in_python(const c10::intrusive_pt
                                                          const std::vector<int>& global_ranks,
                                                          Duration timeout) {
   const py::gil_scoped_acquire gil;
-  const py::object create = py::module_::import("torch_ext.backend").attr("create_group");
+  const py::object create = py::module_::import("torch_ext._backend.creator").attr("create_group");
   return create(store, name, rank, global_ranks, timeout).cast<c10::intrusive_ptr<c10d::Backend>>();
 }
 

@@ -16,7 +16,7 @@ c10::intrusive_ptr<c10d::Backend> create_group_in_python(const c10::intrusive_pt
                                                          const std::vector<int>& global_ranks,
                                                          Duration timeout);
 
-// Wraps a torch_ext.gpu.Platform. Called with the GIL.
+// Wraps a torch_ext._backend.gpu.Platform. Called with the GIL.
 std::unique_ptr<gpu::Platform> wrap_python_platform(PyObject* platform);
 
 }  // namespace myext

@@ -8,7 +8,7 @@ from tests import reference
 from tests.collectives.forms import all_gather_single, reduce_op, reduce_scatter_single
 from tests.jobs import on_every_rank
 from tests.placements import CUDA, NCCL, SHARED, TRIO, TWO_HOSTS, placed
-from torch_ext import _native
+from torch_ext._build import loader
 
 anywhere = placed(TRIO, TWO_HOSTS, SHARED, NCCL, *CUDA)
 
@@ -104,7 +104,7 @@ def test_an_op_that_the_dtype_cannot_do_is_refused(job):
 
 def test_a_host_takes_256_ranks_and_no_more():
     def roster(host_of):
-        return _native.load().Roster("default", 0, list(range(len(host_of))), host_of, ["a", "b"])
+        return loader.load().Roster("default", 0, list(range(len(host_of))), host_of, ["a", "b"])
 
     roster([0] * 256 + [1] * 256)
     with pytest.raises(ValueError, match="257 ranks on host b; the limit is 256"):

@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-import torch_ext.backend  # noqa: F401 - once, rather than in every rank
+from torch_ext._backend import creator  # noqa: F401 - once, rather than in every rank
 
 ENDINGS = {}
 kept = []

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch_ext
 from tests.jobs import on_every_rank, run_fresh
 from tests.placements import PAIR, STAGED, Placement, placed
-from torch_ext.gpu import Location, Platform, choose_route
+from torch_ext._backend.gpu import Location, Platform, choose_route
 
 
 def locations(hosts, gpus, has_nccl=True):

@@ -8,10 +8,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import torch_ext.backend
+import torch_ext
 from tests.collectives.forms import PRIMITIVES, Case, check
 from tests.jobs import on_every_rank
 from tests.placements import CUDA_SHARED, SHARED, SHARED_PAIR, placed
+from torch_ext._backend import creator
 from torch_ext.inspection import find_backend
 
 MIB = 2**20
@@ -30,14 +31,14 @@ def device_bytes(group):
 
 def failing(method, when):
     """Has the platform's allocate_shared or open_shared fail in the calls that `when` picks."""
-    real = getattr(torch_ext.backend.Platform, method)
+    real = getattr(creator.Platform, method)
 
     def call(platform, device, argument):
         if not when(argument):
             return real(platform, device, argument)
         return None if method == "open_shared" else (None, [""] * len(platform.global_ranks))
 
-    return mock.patch.object(torch_ext.backend.Platform, method, call)
+    return mock.patch.object(creator.Platform, method, call)
 
 
 @placed(SHARED_PAIR, CUDA_SHARED)

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from tests.packaging.projects import copy_project, finish, run, start
-from torch_ext import _build, _native
-from torch_ext._sources import UNITS, Sources, source_root
+from torch_ext._build import compiler, loader
+from torch_ext._build.sources import UNITS, Sources, source_root
 
 NOTICE = "myext: compiling the C++ module"
-LOAD = (sys.executable, "-c", "from torch_ext import _native; print(_native.load().answer)")
+LOAD = (sys.executable, "-c", "from torch_ext._build import loader; print(loader.load().answer)")
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def project(tmp_path, monkeypatch):
     """A stand-in checkout with an empty cache, for this process and for those started in it."""
     project = copy_project(tmp_path / "a checkout", stand_in=True)
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "a cache"))
-    monkeypatch.setattr(_native, "source_root", lambda: project / "csrc")
+    monkeypatch.setattr(loader, "source_root", lambda: project / "csrc")
     return project
 
 
@@ -33,8 +33,8 @@ def wrap_compiler(tmp_path, prologue):
 
 def test_ranks_that_start_together_compile_once_and_later_ones_need_no_compiler(project, tmp_path):
     # The pause keeps the build going until all ranks have found the cache empty.
-    compiler = wrap_compiler(tmp_path, f"echo >> '{tmp_path}/calls'; sleep 1")
-    ranks = [finish(process) for process in [start(*LOAD, cwd=project, CXX=compiler) for _ in range(3)]]
+    wrapper = wrap_compiler(tmp_path, f"echo >> '{tmp_path}/calls'; sleep 1")
+    ranks = [finish(process) for process in [start(*LOAD, cwd=project, CXX=wrapper) for _ in range(3)]]
     assert [rank.stdout for rank in ranks] == ["42\n"] * 3
     assert sum(rank.stderr.count(NOTICE) for rank in ranks) == 1
     assert (tmp_path / "calls").read_text().count("\n") == len(UNITS) + 1
@@ -57,7 +57,7 @@ def test_a_build_killed_while_linking_neither_blocks_nor_spoils_the_next(project
         assert run(*LOAD, cwd=project).stdout == "42\n"
     finally:
         os.killpg(victim.pid, signal.SIGKILL)
-    assert [path for path in _native.ensure_built().path.parent.iterdir() if path.is_dir()] == []
+    assert [path for path in loader.ensure_built().path.parent.iterdir() if path.is_dir()] == []
 
 
 @pytest.mark.parametrize(
@@ -65,11 +65,11 @@ def test_a_build_killed_while_linking_neither_blocks_nor_spoils_the_next(project
     [("core/answer.cpp", ["engine"]), ("core/answer.h", sorted(unit.name for unit in UNITS))],
 )
 def test_an_edit_recompiles_the_units_it_touches(project, tmp_path, monkeypatch, edited, recompiled):
-    before = _native.ensure_built()
+    before = loader.ensure_built()
     with open(project / "csrc" / edited, "a") as source:
         source.write("int question();\n")
     monkeypatch.setenv("CXX", wrap_compiler(tmp_path, f"""echo "$*" >> '{tmp_path}/calls'"""))
-    assert _native.ensure_built().path != before.path
+    assert loader.ensure_built().path != before.path
     words = (tmp_path / "calls").read_text().split()
     assert sorted(word.removesuffix(".cpp") for word in words if word.endswith(".cpp")) == recompiled
 
@@ -86,9 +86,9 @@ def test_an_edit_recompiles_the_units_it_touches(project, tmp_path, monkeypatch,
 )
 def test_another_torch_or_python_never_gets_the_same_module(monkeypatch, owner, name, value):
     sources = Sources(source_root())
-    before = _build.module_filename(sources)
+    before = compiler.module_filename(sources)
     monkeypatch.setattr(owner, name, value)
-    assert _build.module_filename(sources) != before
+    assert compiler.module_filename(sources) != before
 
 
 def test_every_source_file_belongs_to_one_unit():
@@ -105,23 +105,23 @@ def test_a_missing_compiler_says_what_to_install(project):
 
 def test_missing_python_headers_say_what_to_install(project, monkeypatch):
     monkeypatch.setattr(sysconfig, "get_path", lambda name: str(project))
-    with pytest.raises(_build.BuildError, match="apt install python3-dev"):
-        _native.ensure_built()
+    with pytest.raises(compiler.BuildError, match="apt install python3-dev"):
+        loader.ensure_built()
 
 
 def test_an_old_torch_is_refused(project, monkeypatch):
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.9.1+cpu"))
-    with pytest.raises(_build.BuildError, match=r"needs torch 2\.11 or newer, but found 2\.9\.1"):
-        _native.ensure_built()
+    with pytest.raises(compiler.BuildError, match=r"needs torch 2\.11 or newer, but found 2\.9\.1"):
+        loader.ensure_built()
 
 
 def test_a_compile_error_shows_the_compilers_message(project):
     (project / "csrc/core/broken.cpp").write_text("#error out of order\n")
-    with pytest.raises(_build.BuildError, match=r"csrc/core/broken\.cpp:1:.*out of order"):
-        _native.ensure_built()
+    with pytest.raises(compiler.BuildError, match=r"csrc/core/broken\.cpp:1:.*out of order"):
+        loader.ensure_built()
 
 
 def test_an_unusable_cache_folder_names_the_setting(project, monkeypatch):
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(project / "setup.py"))
-    with pytest.raises(_build.BuildError, match="Set TORCH_EXTENSIONS_DIR"):
-        _native.ensure_built()
+    with pytest.raises(compiler.BuildError, match="Set TORCH_EXTENSIONS_DIR"):
+        loader.ensure_built()

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tests.packaging.projects import copy_project, run
-from torch_ext import _native
+from torch_ext._build import loader
 
 FIRST_PROGRAM = """
 import json, sys, torch, torch.distributed as dist
@@ -97,7 +97,7 @@ def test_an_installed_copy_works_outside_the_checkout(package, installs):
     assert "Uninstalling" not in log
 
     # With no compiler, only shipped sources identical to the checkout's find its cached build.
-    if _native.ensure_built().kind == "prebuilt":
+    if loader.ensure_built().kind == "prebuilt":
         pytest.skip("the checkout was built in place, so there is no cached build to share")
     result = run(python, "-c", FIRST_PROGRAM, cwd=folder, CXX="no-such-compiler")
     gathered, location = json.loads(result.stdout)
@@ -112,7 +112,8 @@ def test_a_module_is_prebuilt_where_torch_is_visible_and_serves_only_that_torch(
 
     def load(prologue, **variables):
         program = (
-            f"{prologue}; from torch_ext import _native as n; print(n.load().answer, n.build_in_use().kind)"
+            f"{prologue}; from torch_ext._build.loader import build_in_use, load;"
+            "print(load().answer, build_in_use().kind)"
         )
         return run(python, "-c", program, cwd=tmp_path, TORCH_EXTENSIONS_DIR=tmp_path / "cache", **variables)
 

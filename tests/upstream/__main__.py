@@ -17,9 +17,10 @@ os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", PYTORCH_PRIN
 
 import torch._dynamo  # noqa: F401  Optimizers import it: pay once, not in every rank.
 
-import torch_ext.backend
+import torch_ext._backend.creator
 from tests.upstream.job import FORK, run_case
 from tests.upstream.suite import load_cases
+from torch_ext._build import loader
 
 cases = {}  # Workers inherit these, which cannot be pickled.
 
@@ -43,7 +44,7 @@ def main():
     arguments = parse_arguments()
     warnings.simplefilter("ignore")
     torch_ext.register()
-    torch_ext._native.load()  # A compile must not count against a test's timeout.
+    loader.load()  # A compile must not count against a test's timeout.
     cases.update(load_cases(arguments.backend, arguments.world_size))
     names = [name for name in cases if re.search(arguments.pattern, name)]
     verdicts = {}

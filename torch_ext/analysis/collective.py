@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..tracing.calls import Call
+from .._intercept.calls import Call
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..tracing.groups import is_default
+from .._intercept.groups import is_default
 from .world import World, current_world
 
 _STEP_STATE = {

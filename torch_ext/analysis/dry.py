@@ -6,8 +6,8 @@ from typing import Any
 
 from torch._ops import OpOverload
 
+from .._intercept.calls import Call, op_result
 from ..tracing import enable_tracing
-from ..tracing.calls import Call, op_result
 from ..tracing.local import LocalAnswers, active_mode, answered, answering_locally
 from .collective import Collective, measure
 from .ddp import preserving_wrappers

@@ -7,8 +7,8 @@ from types import FrameType
 import torch
 from torch import Tensor
 
-from .callers import object_collective
-from .calls import Call
+from .._intercept.callers import object_collective
+from .._intercept.calls import Call
 
 
 def answer(call: Call, size: int, rank: int) -> None:

@@ -1,39 +1,17 @@
-"""What only the Python stack can tell about a collective: the dispatcher's arguments do not say."""
+"""Who is tracing, and whether the call can be traced: only the Python stack tells."""
 
 import sys
-from collections.abc import Iterator
-from types import FrameType
 
-import torch
-import torch.distributed as dist
 from torch.jit._trace import ONNXTracedModule
 
+from .._intercept.callers import TENSOR_FORM_OF, frames, object_collective
+
 _COUNTER_TRACE = ONNXTracedModule.forward.__code__
-_BINDINGS = torch._C._distributed_c10d.__name__
-_TENSOR_FORM_OF = {
-    "all_gather_object": "all_gather",
-    "broadcast_object_list": "broadcast",
-    "gather_object": "gather",
-    "recv_object_list": "recv",
-    "scatter_object_list": "scatter",
-    "send_object_list": "send",
-}
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _module_of(frame: FrameType) -> str:
-    return frame.f_globals.get("__name__", "")
 
 
 def is_counting() -> bool:
     """Whether fvcore or mmengine is tracing: they call `_get_trace_graph`, and torch.jit.trace does not."""
-    if not any(frame.f_code is _COUNTER_TRACE for frame in _frames()):
+    if not any(frame.f_code is _COUNTER_TRACE for frame in frames()):
         return False
     # The TorchScript ONNX exporter calls it too, and would export a model with its collectives left out.
     if (onnx := sys.modules.get("torch.onnx")) and onnx.is_in_onnx_export():
@@ -41,41 +19,11 @@ def is_counting() -> bool:
     return True
 
 
-def object_collective() -> FrameType | None:
-    """The frame of the object collective that is running, if one is."""
-    for frame in _frames():
-        if frame.f_code.co_name in _TENSOR_FORM_OF and _module_of(frame) == dist.distributed_c10d.__name__:
-            return frame
-    return None
-
-
 def refuse_object_collective() -> None:
     if frame := object_collective():
         name = frame.f_code.co_name
         raise RuntimeError(
             f"myext: dist.{name} cannot be traced: every replay would return the objects of this call. "
-            f"Put the data in a tensor and use dist.{_TENSOR_FORM_OF[name]}, "
+            f"Put the data in a tensor and use dist.{TENSOR_FORM_OF[name]}, "
             "or call it outside the traced code"
         )
-
-
-def premul_factor() -> float | torch.Tensor:
-    """The factor of the PREMUL_SUM being dispatched. The boxed ReduceOp hides it, so ask the caller."""
-    for frame in _frames():
-        values = [
-            getattr(value, "reduceOp", None) if type(value).__module__ == _BINDINGS else value
-            for value in frame.f_locals.values()
-        ]
-        factors = {
-            op.__getstate__()[1]  # type: ignore[index]
-            for op in values
-            if type(op) is dist.ReduceOp and op.op.name == "PREMUL_SUM"  # type: ignore[attr-defined]
-        }
-        if len(factors) == 1:
-            return factors.pop()
-        if factors or not _module_of(frame).startswith(("torch.", "torch_ext.")):
-            break
-    raise RuntimeError(
-        "myext: cannot tell the factor of this PREMUL_SUM. "
-        "Pass it to a torch.distributed function such as dist.all_reduce, not to a method of the group"
-    )

@@ -16,9 +16,10 @@ from torch._ops import OpOverload
 from torch.library import Library
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import graph, groups, kernels
+from .._intercept import groups
+from .._intercept.calls import factor_as_tensor
+from . import graph, kernels
 from .callers import is_counting
-from .calls import factor_as_tensor
 from .local import FUNCTIONAL_OPS
 from .ops import NN_FUNCTIONAL, NN_FUNCTIONS
 from .writes import hide_writes, record_writes

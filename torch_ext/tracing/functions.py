@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
 
+from .._intercept.patch import SharedPatch
 from . import graph
 from .callers import is_counting
-from .patch import SharedPatch
 
 _inlining = ContextVar("inlining", default=False)
 

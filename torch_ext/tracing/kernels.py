@@ -11,10 +11,11 @@ from torch._C import Value
 from torch._ops import OpOverload
 from torch.library import Library
 
+from .._intercept import groups
+from .._intercept.calls import FORM_OF_OP, finished_work, op_result, read_call, work_in
 from ..inspection import marking_calls_as_traced
-from . import graph, groups
+from . import graph
 from .callers import is_counting, refuse_object_collective
-from .calls import FORM_OF_OP, finished_work, op_result, read_call, work_in
 from .local import answering_locally, is_answering_locally, must_not_communicate
 from .options import ANY_RANK
 from .work import TracedWork

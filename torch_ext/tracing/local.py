@@ -12,10 +12,10 @@ from torch._ops import OpOverload
 from torch.utils import _python_dispatch as modes
 from torch.utils._pytree import tree_leaves
 
+from .._intercept.calls import FORM_OF_OP, Call, finished_work, op_result, read_call
 from . import graph
 from .answers import answer
 from .callers import is_counting
-from .calls import FORM_OF_OP, Call, finished_work, op_result, read_call
 from .options import COMMUNICATE
 from .work import LocalReceive
 

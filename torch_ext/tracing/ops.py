@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.library import Library
 
-from . import groups
-from .calls import FORMS, Call, Form, finished_work, make_reduce_op
+from .._intercept import groups
+from .._intercept.calls import FORMS, Call, Form, finished_work, make_reduce_op
 from .local import answering_locally, must_not_communicate
 
 _WORK = "__torch__.torch.classes.c10d.Work"

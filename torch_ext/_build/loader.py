@@ -15,11 +15,11 @@ from typing import Literal
 
 import torch
 
-from torch_ext._build import BuildError, abi_tag, build_module, find_compiler, module_filename
-from torch_ext._sources import Sources, source_root
+from torch_ext._build.compiler import BuildError, abi_tag, build_module, find_compiler, module_filename
+from torch_ext._build.sources import Sources, source_root
 
 _MODULE_NAME = "torch_ext._C"
-_PACKAGE = Path(__file__).resolve().parent
+_PACKAGE = Path(__file__).resolve().parents[1]
 _load_lock = threading.Lock()
 
 

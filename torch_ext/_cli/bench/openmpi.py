@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from torch_ext.bench.buffers import Buffers
-from torch_ext.bench.peers import Call, Peer, in_sequence
+from torch_ext._cli.bench.buffers import Buffers
+from torch_ext._cli.bench.peers import Call, Peer, in_sequence
 
 
 def find_mpirun() -> str | None:

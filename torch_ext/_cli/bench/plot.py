@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from torch_ext.bench.plan import LIMITS, PEERS, format_size
-from torch_ext.bench.report import Result, Setup, by_series
+from torch_ext._cli.bench.plan import LIMITS, PEERS, format_size
+from torch_ext._cli.bench.report import Result, Setup, by_series
 
 _COLOURS = dict(zip(PEERS, ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#555555", "#aaaaaa"), strict=True))
 _MAX_TICKS = 5

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from torch_ext.bench.plan import Case
+from torch_ext._cli.bench.plan import Case
 
 _PERIOD = 1009  # A prime, so that a chunk which lands in the wrong place shows.
 

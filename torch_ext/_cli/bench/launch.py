@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import torch.distributed as dist
 
-from torch_ext import _native
-from torch_ext.bench.openmpi import find_mpirun
-from torch_ext.bench.plan import Plan
+from torch_ext._build import loader
+from torch_ext._cli.bench.openmpi import find_mpirun
+from torch_ext._cli.bench.plan import Plan
 
 _LOOPBACK = "127.0.0.1"
 
@@ -21,7 +21,7 @@ _LOOPBACK = "127.0.0.1"
 def run_ranks(plan: Plan) -> int:
     """Returns the exit status. The first rank to fail ends the others."""
     if {"myext", "noop"} & set(plan.peers):
-        _native.ensure_built()
+        loader.ensure_built()
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore(_LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
@@ -51,7 +51,7 @@ def run_ranks(plan: Plan) -> int:
 
 def _commands(plan: Plan) -> list[tuple[list[str], dict[str, str]]]:
     """Each process to start, with what it adds to the environment."""
-    rank = ["-m", "torch_ext.bench.rank", json.dumps(dataclasses.asdict(plan))]
+    rank = ["-m", "torch_ext._cli.bench.rank", json.dumps(dataclasses.asdict(plan))]
     if "openmpi" not in plan.peers:
         return [([sys.executable, *rank], {"RANK": str(number)}) for number in range(plan.ranks)]
     # All peers then live in the same processes, so Open MPI never spins while another peer is timed.

@@ -3,13 +3,13 @@
 import argparse
 import os
 
-from torch_ext.bench.flags import UsageError, add_arguments, make_plan, under_torchrun
+from torch_ext._cli.bench.flags import UsageError, add_arguments, make_plan, under_torchrun
 
 __all__ = ["UsageError", "add_arguments", "main"]
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from torch_ext.bench import launch, rank
+    from torch_ext._cli.bench import launch, rank
 
     plan = make_plan(arguments)
     if not under_torchrun():

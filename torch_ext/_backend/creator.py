@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from torch_ext import __version__, _native
-from torch_ext.gpu import Platform
+from torch_ext import __version__
+from torch_ext._backend.bootstrap.channel import Invitation, Meeting, meet, spell
+from torch_ext._backend.bootstrap.fd_channel import Doorway, cpu_quota, usable_cores
+from torch_ext._backend.gloo import create_gloo
+from torch_ext._backend.gpu import Platform
+from torch_ext._backend.lifetime import wind_down_at_exit
+from torch_ext._backend.settings import CHECKS, Settings
+from torch_ext._build import loader
 from torch_ext.inspection import find_backend
-from torch_ext.lifetime import wind_down_at_exit
-from torch_ext.meeting import Invitation, Meeting, meet, spell
-from torch_ext.neighbours import Doorway, cpu_quota, usable_cores
-from torch_ext.network import create_gloo
-from torch_ext.settings import CHECKS, Settings
 from torch_ext.tracing import enable_tracing
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def create_group(
     enable_tracing()
     wind_down_at_exit(os.getpid())
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        _native.load().watch_sigint()
+        loader.load().watch_sigint()
     return backend
 
 
@@ -97,7 +98,7 @@ class _Rendezvous:
 
     def _introduce(self) -> dict[str, Any]:
         self._settings = Settings.from_environment()
-        _native.load()
+        loader.load()
         load = _load_of_world if dist.is_initialized() else None
         return {
             "host_id": self._settings.host_id.casefold(),
@@ -132,7 +133,7 @@ class _Rendezvous:
         self._attach(self._meeting)
 
     def _attach(self, courier: Meeting | Doorway) -> None:
-        meeting, native = self._meeting, _native.load()
+        meeting, native = self._meeting, loader.load()
         host_of_leader = {leader: host for host, leader in enumerate(sorted(set(self._leaders)))}
         host_of = [host_of_leader[leader] for leader in self._leaders]
         host = host_of[meeting.rank]
@@ -164,7 +165,7 @@ class _Rendezvous:
     def _obtain_segment(self, courier: Meeting | Doorway, seats: int) -> int:
         if self._leaders[self._meeting.rank] != self._meeting.rank:
             return courier.receive()
-        descriptor: int = _native.load().create_segment(seats)
+        descriptor: int = loader.load().create_segment(seats)
         try:
             courier.hand_out(descriptor, seats - 1)
         except BaseException:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from torch_ext.bench.peers import Call
+from torch_ext._cli.bench.peers import Call
 
 _BATCH_SECONDS = 0.01  # Long enough to drown the clock's cost and the ranks' uneven start.
 

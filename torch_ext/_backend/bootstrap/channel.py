@@ -20,7 +20,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_ext import sockets
+from torch_ext._backend.bootstrap import sockets
 
 _SECONDS_BETWEEN_CHECKS = 0.2
 _Entry = dict[str, Any]

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch_ext.bench.plan import LIMITS, PEERS, RIVALS, Case, format_size
+from torch_ext._cli.bench.plan import LIMITS, PEERS, RIVALS, Case, format_size
 
 FORMAT_VERSION = 1  # Raise it when a JSON field is removed or changes its meaning.
 

@@ -10,10 +10,10 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from torch_ext.bench.buffers import Buffers
-from torch_ext.bench.peers import Call, NoopPeer, Peer, TorchPeer
-from torch_ext.bench.plan import LIMITS, SIZED_OPS, Case
-from torch_ext.bench.timing import Trial
+from torch_ext._cli.bench.buffers import Buffers
+from torch_ext._cli.bench.peers import Call, NoopPeer, Peer, TorchPeer
+from torch_ext._cli.bench.plan import LIMITS, SIZED_OPS, Case
+from torch_ext._cli.bench.timing import Trial
 
 
 class WrongResult(RuntimeError):

@@ -29,7 +29,7 @@ def digest(parts: Iterable[object]) -> str:
 
 def source_root() -> Path:
     """csrc/ lies inside the package in an installed copy, and beside it in a checkout."""
-    package = Path(__file__).resolve().parent
+    package = Path(__file__).resolve().parents[1]
     return package / "csrc" if (package / "csrc").is_dir() else package.parent / "csrc"
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 
-from torch_ext import sockets
+from torch_ext._backend.bootstrap import sockets
 
 
 class Doorway(contextlib.ExitStack):

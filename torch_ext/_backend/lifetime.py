@@ -8,7 +8,7 @@ import os
 import threading
 import time
 
-from torch_ext import _native
+from torch_ext._build import loader
 
 
 class _AfterExitHandlers:
@@ -24,7 +24,7 @@ class _AfterExitHandlers:
     def __del__(self) -> None:
         if not self._exiting:
             return
-        native = _native.load()
+        native = loader.load()
         native.prepare_for_exit()
         native.shut_out_other_threads()
         if threading.active_count() > 1:
@@ -37,4 +37,4 @@ def wind_down_at_exit(pid: int) -> None:
     """Takes effect once for each process, which a forked child is too."""
     atexit.register(_AfterExitHandlers(pid))
     if multiprocessing.parent_process() is not None:  # Such a process may skip atexit.
-        multiprocessing.util.Finalize(None, _native.load().prepare_for_exit, exitpriority=0)
+        multiprocessing.util.Finalize(None, loader.load().prepare_for_exit, exitpriority=0)

@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 
 import torch_ext
+from torch_ext._cli.bench import report, timing, workloads
+from torch_ext._cli.bench.openmpi import OpenMpiPeer
+from torch_ext._cli.bench.peers import CopyPeer, NoopPeer, Peer, TorchPeer
+from torch_ext._cli.bench.plan import Case, Plan
 from torch_ext._register import register
-from torch_ext.bench import report, timing, workloads
-from torch_ext.bench.openmpi import OpenMpiPeer
-from torch_ext.bench.peers import CopyPeer, NoopPeer, Peer, TorchPeer
-from torch_ext.bench.plan import Case, Plan
 
 _SPECIAL_PEERS: dict[str, type[Peer]] = {"openmpi": OpenMpiPeer, "copy": CopyPeer, "noop": NoopPeer}
 
@@ -79,7 +79,7 @@ def _publish(plan: Plan, setup: report.Setup, results: list[report.Result]) -> N
     if plan.json:
         Path(plan.json).write_text(report.as_json(setup, results))
     if plan.plot:
-        from torch_ext.bench.plot import draw
+        from torch_ext._cli.bench.plot import draw
 
         draw(setup, results, plan.plot)
 

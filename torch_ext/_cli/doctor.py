@@ -17,13 +17,14 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from torch_ext import __version__, _native
+from torch_ext import __version__
+from torch_ext._backend.bootstrap.channel import spell
+from torch_ext._backend.gpu import identify
+from torch_ext._backend.settings import Settings
+from torch_ext._build import loader
 from torch_ext._register import BACKEND_NAME, register
 from torch_ext.default_group import _was_launched
-from torch_ext.gpu import identify
 from torch_ext.inspection import GroupInfo, group_info
-from torch_ext.meeting import spell
-from torch_ext.settings import Settings
 
 T = TypeVar("T")
 
@@ -129,12 +130,12 @@ def _describe_installation() -> None:
     settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("MYEXT_")]
     _say("settings", " ".join(settings) or "defaults")
     try:
-        build = _native.build_in_use()  # A BuildError holds its own cure.
+        build = loader.build_in_use()  # A BuildError holds its own cure.
     except ImportError as error:
         cure = f"Delete {error.path or 'that file'} and run `python -m torch_ext build`."
         raise _Problem(f"could not load the C++ module: {error}", cure) from error
     _say("build", f"{build.kind}, {build.path}")
-    _say("vector width", _native.load().vector_width())
+    _say("vector width", loader.load().vector_width())
     unregistered = "so `import torch` does not register myext"
     if not importlib.metadata.entry_points(group="torch.backends", name=BACKEND_NAME):
         _say("warning", f"torch_ext is not installed, {unregistered}. Install it with pip.")

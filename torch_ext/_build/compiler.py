@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from torch_ext._sources import UNITS, Sources, Unit, digest
+from torch_ext._build.sources import UNITS, Sources, Unit, digest
 
 _OLDEST_TORCH = "2.11"
 _TORCH_ROOT = Path(torch.__file__).parent

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_ext.meeting import Meeting
+from torch_ext._backend.bootstrap.channel import Meeting
 
 _gloo: Any = getattr(dist, "ProcessGroupGloo", None)  # torch's stubs lack most of it.
 # Gloo's sockets, as (descriptor, inode).

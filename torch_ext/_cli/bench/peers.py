@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_ext import _native
-from torch_ext.bench.buffers import Buffers
+from torch_ext._build import loader
+from torch_ext._cli.bench.buffers import Buffers
 
 Call = Callable[[], object]
 
@@ -106,7 +106,7 @@ class NoopPeer(TorchPeer):
 
     def __init__(self) -> None:
         def create(options: Any, backend_options: Any) -> Any:
-            return _native.load().NullBackend(options.group_rank, options.group_size)
+            return loader.load().NullBackend(options.group_rank, options.group_size)
 
         dist.Backend.register_backend(_NOOP_BACKEND, create, extended_api=True, devices=["cpu", "cuda"])
         super().__init__(_NOOP_BACKEND)

@@ -1,0 +1,1 @@
+"""Makes the backend of a process group, and gives it what torch offers only in Python."""

@@ -1,0 +1,46 @@
+"""The command line: ``python -m torch_ext {build,bench,doctor}``."""
+
+import argparse
+import sys
+
+from torch_ext._build.compiler import BuildError
+from torch_ext._build.loader import build_in_use
+from torch_ext._cli import bench
+from torch_ext._register import register
+
+
+def _build(arguments: argparse.Namespace) -> int:
+    build = build_in_use()
+    print(f"myext: the C++ module is ready ({build.kind}): {build.path}")
+    return 0
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from torch_ext._cli.doctor import main as examine
+
+    return examine()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m torch_ext", description="Tools of the myext backend.")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    parsers = {}
+    for name, run, summary in (
+        ("build", _build, "compile the C++ module now, rather than at first use"),
+        ("bench", bench.main, "time myext beside gloo and Open MPI"),
+        ("doctor", _doctor, "check this installation, alone or under torchrun"),
+    ):
+        parsers[name] = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        parsers[name].set_defaults(run=run)
+    bench.add_arguments(parsers["bench"])
+    arguments = parser.parse_args()
+    register()
+    try:
+        return arguments.run(arguments)
+    except bench.UsageError as error:
+        parsers[arguments.command].error(str(error))
+    except BuildError as error:
+        print(error, file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
