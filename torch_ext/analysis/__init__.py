@@ -1,4 +1,4 @@
-"""Compute and communication of an N-rank job, measured in one process. The manual is docs/tracing.md."""
+"""Compute and communication of an N-rank job, measured in one process. The manual is docs/counting.md."""
 
 from .analyzer import analyze
 from .collective import Collective
