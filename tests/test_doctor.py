@@ -87,13 +87,13 @@ def test_it_shows_who_shares_which_gpu():
     @contextlib.contextmanager
     def two_gpus_but_none_on_rank_3(rank):
         cuda = mock.Mock(**{"is_available.return_value": rank != 3, "device_count.return_value": 2})
-        cuda.get_device_properties = lambda index: SimpleNamespace(name="Card", uuid=f"id{index}")
+        cuda.get_device_properties = lambda index: SimpleNamespace(name="GPU", uuid=f"id{index}")
         with mock.patch.object(doctor, "torch", mock.Mock(wraps=torch, cuda=cuda, __version__="2")) as fake:
             fake.version = SimpleNamespace(hip=None, cuda=None)
             yield
 
     first = run_on_ranks(4, patch=two_gpus_but_none_on_rank_3)[0]
-    assert lines(first, "GPU") == ["Card (id0): ranks 0, 2", "Card (id1): rank 1", "none: rank 3"]
+    assert lines(first, "GPU") == ["GPU (id0): ranks 0, 2", "GPU (id1): rank 1", "none: rank 3"]
     assert lines(first, "GPU route") == ["none, as not every rank has a GPU"]
 
 
@@ -107,13 +107,13 @@ def test_it_warns_of_ranks_on_one_machine_that_cannot_share_memory():
 
 def test_it_warns_of_different_versions_of_torch():
     first = run_on_ranks(
-        2, patch=lambda rank: mock.patch.object(doctor, "_take_seat", lambda: seat_of(rank))
+        2, patch=lambda rank: mock.patch.object(doctor, "_describe_rank", lambda: info_of(rank))
     )[0]
     assert lines(first, "warning")[0].startswith("torch differs: 2.11 on rank 0; 2.12 on rank 1")
 
 
-def seat_of(rank):
-    return doctor._Seat(machine="here", host_id="", torch=f"2.{11 + rank}", gpu=None)
+def info_of(rank):
+    return doctor._RankInfo(machine="here", host_id="", torch=f"2.{11 + rank}", gpu=None)
 
 
 def assert_fails(result, problem, cure):

@@ -4,16 +4,21 @@
 import contextlib
 import os
 import resource
+import socket
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from expecttest import assert_expected_inline
 
 import torch_ext
 from tests.faults.jobs import common, error_of, init_over_tcp
 from tests.ranks import init_group, run_placed
+from torch_ext._backend import creator
+from torch_ext._backend.cores import cpu_quota
 
 
 def init_error(env):
@@ -84,6 +89,35 @@ def test_a_rank_that_never_comes_is_named(absent):
     assert common(run_placed(body, "aaa")) == expected
 
 
+@pytest.mark.parametrize("placement", ["aaaaa", "abaaaa"])
+def test_a_host_may_have_more_ranks_than_the_listen_backlog_holds(placement):
+    def body(rank):
+        socket.SOMAXCONN = 1
+        init_group(rank, len(placement))
+        dist.all_reduce(total := torch.ones(1))
+        return total.item(), len(torch_ext.group_info().hosts)
+
+    assert set(run_placed(body, placement, backend=None)) == {(len(placement), len(set(placement)))}
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cpu.max": "150000 100000"}, 1.5),
+        ({"cpu.max": "max 100000"}, os.cpu_count()),
+        ({"cpu/cpu.cfs_quota_us": "25000", "cpu/cpu.cfs_period_us": "50000"}, 0.5),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, os.cpu_count()),
+        ({}, os.cpu_count()),
+    ],
+    ids=["v2", "v2-unlimited", "v1", "v1-unlimited", "no-cgroup"],
+)
+def test_the_cpu_quota_is_read_from_either_version_of_cgroups(tmp_path, files, cores):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    assert cpu_quota(tmp_path) == cores
+
+
 @contextlib.contextmanager
 def limited(kind, limit):
     before = resource.getrlimit(kind)
@@ -138,6 +172,17 @@ def test_running_out_of_descriptors_at_any_step(placement, short):
     assert errors[0] and errors[0] == errors[1] == errors[2]
     for error in errors[0]:
         assert f"rank {short}: " in error and "too many open files" in error.lower()
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_rank_that_fails_before_the_segment_is_passed_on(failing):
+    def body(rank):
+        fault = mock.patch.object(creator, "Platform", side_effect=OSError("no platform"))
+        error = new_group_error(fault if rank == failing else contextlib.nullcontext())
+        assert new_group_error(contextlib.nullcontext()) is None
+        return error
+
+    assert f'"1": rank {failing}: no platform' in common(run_placed(body, "aaa"))
 
 
 @pytest.mark.parametrize("short", [0, 2])

@@ -49,9 +49,9 @@ def test_a_forced_route_that_cannot_work_is_refused(setting):
 
 
 @pytest.mark.parametrize(
-    ("hip", "cards", "route"),
+    ("hip", "gpus", "route"),
     [
-        # A card is (host, uuid, PCI bus). Every rank calls its card cuda:0.
+        # A GPU is (host, uuid, PCI bus). Every rank calls its GPU cuda:0.
         (None, [(0, "a", 1), (0, "b", 2)], "nccl"),
         (None, [(0, "a", 1), (0, "a", 1)], "shared"),
         (None, [(0, "MIG-a", 1), (0, "MIG-b", 1)], "nccl"),
@@ -61,14 +61,14 @@ def test_a_forced_route_that_cannot_work_is_refused(setting):
         ("6.4", [(0, "blank", 1), (0, "blank", 1), (0, "blank", 2)], "host"),
     ],
 )
-def test_cards_are_told_apart_by_identity_on_cuda_and_rocm(hip, cards, route, monkeypatch):
+def test_gpus_are_told_apart_by_identity_on_cuda_and_rocm(hip, gpus, route, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
     found = []
-    for rank, (host, uuid, bus) in enumerate(cards):
-        card = SimpleNamespace(uuid=uuid, pci_domain_id=0, pci_bus_id=bus, pci_device_id=0)
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _, card=card: card)
-        platform = Platform(None, "default", rank, range(len(cards)), host, None, "auto")
+    for rank, (host, uuid, bus) in enumerate(gpus):
+        properties = SimpleNamespace(uuid=uuid, pci_domain_id=0, pci_bus_id=bus, pci_device_id=0)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _, properties=properties: properties)
+        platform = Platform(None, "default", rank, range(len(gpus)), host, None, "auto")
         found.append(platform.locate(torch.device("cuda:0")))
     assert platform.choose_route(found) == route
 

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from torch_ext import __version__
-from torch_ext._backend.bootstrap.channel import Invitation, Meeting, meet, spell
-from torch_ext._backend.bootstrap.fd_channel import Doorway, cpu_quota, usable_cores
-from torch_ext._backend.gloo import create_gloo
+from torch_ext._backend.bootstrap.channel import GroupSpec, spell
+from torch_ext._backend.bootstrap.rendezvous import Bootstrap
+from torch_ext._backend.cores import cpu_quota, usable_cores
+from torch_ext._backend.gloo import connect_gloo, prepare_gloo
 from torch_ext._backend.gpu import Platform
 from torch_ext._backend.lifetime import wind_down_at_exit
 from torch_ext._backend.settings import CHECKS, Settings
@@ -31,6 +32,18 @@ class _Load:
 
     cores: int
     job_ranks: int
+
+
+@dataclass(frozen=True)
+class _PeerInfo:
+    """What each rank tells the others first. It travels as JSON."""
+
+    host_id: str
+    host_name: str
+    settings: dict[str, str]
+    cpus: list[int]
+    quota: float
+    load: list[int] | None
 
 
 # A subgroup competes for cores with all ranks of the job.
@@ -54,12 +67,20 @@ def create_group(
     timeout: timedelta,
     nccl_options: Any = None,
 ) -> "Backend":
-    with meet(Invitation(store, name, rank, global_ranks, timeout, _departure_test())) as meeting:
-        with Doorway(timeout) as doorway:
-            backend, spans_hosts = _Rendezvous(meeting, doorway, nccl_options).run()
+    with Bootstrap(GroupSpec(store, name, rank, global_ranks, timeout, _departure_test())) as bootstrap:
+        peers = [_PeerInfo(**fields) for fields in bootstrap.all_gather(lambda: vars(_describe_self()))]
+        bootstrap.channel.raise_any(_differing_settings(peers, global_ranks))
+        leaders = bootstrap.find_leaders([peer.host_id for peer in peers])
+        spans_hosts = len(set(leaders)) > 1
+
+        def attach() -> tuple["Backend", list[Any]]:
+            backend = _attach(bootstrap, peers, leaders, nccl_options)
+            return backend, prepare_gloo(len(peers), bootstrap) if spans_hosts else []
+
+        backend, devices = bootstrap.together(attach)
         if spans_hosts:
-            backend._connect(create_gloo(meeting))
-        meeting.adjourn()
+            backend._connect(bootstrap.together(lambda: connect_gloo(bootstrap.channel, devices)))
+        bootstrap.channel.finish()
     enable_tracing()
     wind_down_at_exit(os.getpid())
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -67,119 +88,71 @@ def create_group(
     return backend
 
 
-class _Rendezvous:
-    """The steps that all ranks take together: introduce, follow a leader, attach to its memory."""
-
-    def __init__(self, meeting: Meeting, doorway: Doorway, nccl_options: Any) -> None:
-        self._meeting = meeting
-        self._doorway = doorway
-        self._nccl_options = nccl_options
-
-    def run(self) -> tuple["Backend", bool]:
-        """Returns the backend, and whether the group spans hosts."""
-        self._cards = self._together(self._introduce)
-        if self._meeting.all_near and len({card["host_id"] for card in self._cards}) == 1:
-            self._leaders = [0] * len(self._cards)  # They have found their leader already.
-            self._together(self._attach_to_rank_0)
-        else:
-            self._leaders = self._together(self._follow)
-            self._together(lambda: self._attach(self._doorway))
-        return self._backend, len(set(self._leaders)) > 1
-
-    def _together(self, step: Callable[[], Any]) -> list[Any]:
-        def step_or_close() -> Any:
-            try:
-                return step()
-            except BaseException:
-                self._doorway.close()  # Releases ranks that wait for us, and descriptors for the store.
-                raise
-
-        return self._meeting.gather(step_or_close)
-
-    def _introduce(self) -> dict[str, Any]:
-        self._settings = Settings.from_environment()
-        loader.load()
-        load = _load_of_world if dist.is_initialized() else None
-        return {
-            "host_id": self._settings.host_id.casefold(),
-            "host_name": self._settings.host_id or socket.gethostname(),
-            "settings": {**self._settings.shared(), "the myext version": __version__},
-            "cpus": sorted(os.sched_getaffinity(0)),
-            "quota": cpu_quota(),
-            "load": load and [load.cores, load.job_ranks],
-            "address": self._doorway.listen(),
-        }
-
-    def _compare_settings(self) -> None:
-        rank, cards = self._meeting.rank, self._cards
-        for setting, value in cards[rank]["settings"].items():
-            if value != (usual := cards[0]["settings"][setting]):
-                raise ValueError(
-                    f"{setting} is {value}, but {usual} on {spell(self._meeting.global_ranks[:1])}"
-                )
-
-    def _follow(self) -> int:
-        self._compare_settings()
-        rank, cards = self._meeting.rank, self._cards
-        leader = self._doorway.follow(
-            (other, cards[other]["address"])
-            for other in range(rank)
-            if cards[other]["host_id"] == cards[rank]["host_id"]
-        )
-        return rank if leader is None else leader
-
-    def _attach_to_rank_0(self) -> None:
-        self._compare_settings()
-        self._attach(self._meeting)
-
-    def _attach(self, courier: Meeting | Doorway) -> None:
-        meeting, native = self._meeting, loader.load()
-        host_of_leader = {leader: host for host, leader in enumerate(sorted(set(self._leaders)))}
-        host_of = [host_of_leader[leader] for leader in self._leaders]
-        host = host_of[meeting.rank]
-        names = [self._cards[leader]["host_name"] for leader in host_of_leader]
-        roster = native.Roster(meeting.name, meeting.rank, list(meeting.global_ranks), host_of, names)
-        neighbours = [card for card, other in zip(self._cards, host_of, strict=True) if other == host]
-        load = _load_of(neighbours)
-        platform = Platform(
-            meeting.private_store("nccl"),
-            meeting.name,
-            meeting.rank,
-            meeting.global_ranks,
-            host,
-            meeting.timeout,
-            self._settings.gpu_route,
-            self._nccl_options,
-        )
-        self._backend = native.Backend(
-            roster,
-            self._obtain_segment(courier, len(neighbours)),
-            meeting.timeout,
-            load.cores,
-            load.job_ranks,
-            CHECKS.index(self._settings.checks),
-            platform,
-            platform.cpu_is_gpu,
-        )
-
-    def _obtain_segment(self, courier: Meeting | Doorway, seats: int) -> int:
-        if self._leaders[self._meeting.rank] != self._meeting.rank:
-            return courier.receive()
-        descriptor: int = loader.load().create_segment(seats)
-        try:
-            courier.hand_out(descriptor, seats - 1)
-        except BaseException:
-            os.close(descriptor)
-            raise
-        return descriptor
+def _describe_self() -> _PeerInfo:
+    settings = Settings.from_environment()
+    loader.load()
+    load = _load_of_world if dist.is_initialized() else None
+    return _PeerInfo(
+        host_id=settings.host_id.casefold(),
+        host_name=settings.host_id or socket.gethostname(),
+        settings={**settings.shared(), "the myext version": __version__},
+        cpus=sorted(os.sched_getaffinity(0)),
+        quota=cpu_quota(),
+        load=[load.cores, load.job_ranks] if load else None,
+    )
 
 
-def _load_of(cards: Sequence[dict[str, Any]]) -> _Load:
+def _differing_settings(peers: Sequence[_PeerInfo], global_ranks: Sequence[int]) -> dict[int, str]:
+    """An error for each rank whose settings are not rank 0's."""
+    return {
+        rank: f"{setting} is {value}, but {usual} on {spell(global_ranks[:1])}"
+        for rank, peer in enumerate(peers)
+        for setting, value in peer.settings.items()
+        if value != (usual := peers[0].settings.get(setting))
+    }
+
+
+def _attach(
+    bootstrap: Bootstrap, peers: Sequence[_PeerInfo], leaders: Sequence[int], nccl_options: Any
+) -> "Backend":
+    """Makes this rank's backend on its host's shared memory."""
+    channel, native, settings = bootstrap.channel, loader.load(), peers[bootstrap.channel.rank].settings
+    host_of_leader = {leader: host for host, leader in enumerate(sorted(set(leaders)))}
+    host_of = [host_of_leader[leader] for leader in leaders]
+    host = host_of[channel.rank]
+    names = [peers[leader].host_name for leader in host_of_leader]
+    roster = native.Roster(channel.name, channel.rank, list(channel.global_ranks), host_of, names)
+    local_peers = [peer for peer, other in zip(peers, host_of, strict=True) if other == host]
+    load = _load_of(local_peers)
+    platform = Platform(
+        channel.private_store("nccl"),
+        channel.name,
+        channel.rank,
+        channel.global_ranks,
+        host,
+        channel.timeout,
+        settings["MYEXT_GPU_ROUTE"],
+        nccl_options,
+    )
+    backend: Backend = native.Backend(
+        roster,
+        bootstrap.share(lambda: native.create_segment(len(local_peers))),
+        channel.timeout,
+        load.cores,
+        load.job_ranks,
+        CHECKS.index(settings["MYEXT_CHECKS"]),
+        platform,
+        platform.cpu_is_gpu,
+    )
+    return backend
+
+
+def _load_of(peers: Sequence[_PeerInfo]) -> _Load:
     global _load_of_world
-    if cards[0]["load"]:
-        return _Load(*cards[0]["load"])
-    cores = usable_cores((card["cpus"] for card in cards), min(card["quota"] for card in cards))
-    load = _Load(cores, len(cards))
+    if peers[0].load:
+        return _Load(*peers[0].load)
+    cores = usable_cores((peer.cpus for peer in peers), min(peer.quota for peer in peers))
+    load = _Load(cores, len(peers))
     if not dist.is_initialized():
         _load_of_world = load
     return load

@@ -8,33 +8,29 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_ext._backend.bootstrap.channel import Meeting
+from torch_ext._backend.bootstrap.channel import BootstrapChannel
+from torch_ext._compat import backends
 
-_gloo: Any = getattr(dist, "ProcessGroupGloo", None)  # torch's stubs lack most of it.
 # Gloo's sockets, as (descriptor, inode).
 _connections: set[tuple[int, int]] = set()
 
 
-def create_gloo(meeting: Meeting) -> "dist.ProcessGroupGloo":
-    """Connects all ranks. What can be checked is checked first: Gloo waits in vain for a rank that fails."""
-    size = len(meeting.global_ranks)
-    options = _gloo._Options()
-    options._timeout = meeting.timeout
-    options._threads = 1  # They serve Gloo's own collectives, which go unused.
-    groups: list[dist.ProcessGroupGloo] = []
+def prepare_gloo(size: int, set_up: contextlib.ExitStack) -> list[Any]:
+    """Returns Gloo's devices. It checks what can be checked, as Gloo waits in vain for a rank that fails.
 
-    def prepare() -> None:
-        with _new_threads_do_not_preempt():
-            options._devices = _create_devices()
-        _require_descriptors(size * len(options._devices) + 4)
+    The sockets that open before `set_up` closes are taken for Gloo's.
+    """
+    set_up.enter_context(_noting_new_sockets())
+    with _new_threads_do_not_preempt():
+        devices = _create_devices()
+    _require_descriptors(size * len(devices) + 4)
+    return devices
 
-    def connect() -> None:
-        groups.append(_gloo(meeting.private_store("gloo"), meeting.rank, size, options))
 
-    with _noting_new_sockets():
-        meeting.gather(prepare)
-        meeting.gather(connect)
-    return groups[0]
+def connect_gloo(channel: BootstrapChannel, devices: list[Any]) -> "dist.ProcessGroupGloo":
+    # The threads serve Gloo's own collectives, which go unused.
+    options = backends.gloo_options(devices, channel.timeout, threads=1)
+    return backends.Gloo(channel.private_store("gloo"), channel.rank, len(channel.global_ranks), options)
 
 
 def _create_devices() -> list[Any]:
@@ -42,7 +38,8 @@ def _create_devices() -> list[Any]:
         name.strip() for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name.strip()
     ]
     try:
-        return [_gloo.create_device(interface=name) for name in interfaces] or [_gloo.create_default_device()]
+        devices = [backends.Gloo.create_device(interface=name) for name in interfaces]
+        return devices or [backends.Gloo.create_default_device()]
     except RuntimeError as error:
         raise OSError(f"Gloo cannot listen (GLOO_SOCKET_IFNAME={','.join(interfaces)}): {error}") from error
 

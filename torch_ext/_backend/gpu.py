@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torch_ext._compat import backends, cuda
+
 
 @dataclass(frozen=True)
 class Location:
@@ -27,7 +29,7 @@ def identify(properties: Any, host: int, rocm: bool) -> str:
     """A name that two ranks have alike exactly if they use one GPU."""
     if not rocm:
         return str(properties.uuid)
-    # Some AMD cards have no unique id, and all report the same one.
+    # Some AMD GPUs have no unique id, and all report the same one.
     slot = f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}"
     return f"{properties.uuid} at {slot} of host {host}"
 
@@ -91,16 +93,14 @@ class Platform:
         peers = len(self.global_ranks) - 1
         try:
             memory = torch.empty(size, dtype=torch.uint8, device=device)
-            handles = [memory.untyped_storage()._share_cuda_()[1:] for _ in range(peers)]
+            handles = [cuda.export_ipc_handle(memory) for _ in range(peers)]
         except RuntimeError:  # Out of memory, or an allocator that cannot share.
             return None, [""] * (1 + peers)
         return memory, ["", *(base64.b64encode(pickle.dumps(handle)).decode() for handle in handles)]
 
     def open_shared(self, device: torch.device, ticket: str) -> torch.Tensor | None:
         try:
-            storage = torch.UntypedStorage._new_shared_cuda(
-                device.index, *pickle.loads(base64.b64decode(ticket))
-            )
+            storage = cuda.open_ipc_handle(device, pickle.loads(base64.b64decode(ticket)))
         except RuntimeError:
             return None
         return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
@@ -112,7 +112,7 @@ class Platform:
     def create_nccl(self) -> Any:
         nccl = dist.ProcessGroupNCCL
         options = self.nccl_options if isinstance(self.nccl_options, nccl.Options) else nccl.Options()
-        options._timeout = self.timeout
+        backends.set_timeout(options, self.timeout)
         options.global_ranks_in_group = list(self.global_ranks)
         options.group_name = self.name  # type: ignore[assignment]
         # By default NCCL's watchdog ends the process on an error, after a minute's wait for a dump. We raise.

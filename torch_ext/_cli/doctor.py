@@ -61,7 +61,7 @@ class _Problem(Exception):
 
 
 @dataclass(frozen=True)
-class _Seat:
+class _RankInfo:
     """What one rank tells the others about itself."""
 
     machine: str
@@ -157,12 +157,12 @@ def _examine_job(**rendezvous: Any) -> None:
         dist.init_process_group(BACKEND_NAME, timeout=_TIMEOUT, **rendezvous)
     try:
         with _attempt("open a GPU", _GPU_CURE):
-            seat = _take_seat()
+            mine = _describe_rank()
         with _attempt("exchange data", _CPU_CURE):
-            seats = _from_all_ranks(seat)
-        _describe_job(seats, group_info())
+            peers = _from_all_ranks(mine)
+        _describe_job(peers, group_info())
         _check_collectives(torch.device("cpu"), _CPU_CURE)
-        if all(seat.gpu for seat in seats):
+        if all(peer.gpu for peer in peers):
             _check_collectives(torch.device("cuda", torch.cuda.current_device()), _GPU_CURE)
         route = group_info().gpu_route
         _say("GPU route", f"{route} ({_ROUTES[route]})" if route else "none, as not every rank has a GPU")
@@ -171,8 +171,8 @@ def _examine_job(**rendezvous: Any) -> None:
         dist.destroy_process_group()
 
 
-def _take_seat() -> _Seat:
-    """Picks this rank's GPU as a training script would."""
+def _describe_rank() -> _RankInfo:
+    """It first picks this rank's GPU, as a training script would."""
     settings, gpu = Settings.from_environment(), None
     if torch.cuda.is_available():
         local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank()))
@@ -181,7 +181,7 @@ def _take_seat() -> _Seat:
         properties = torch.cuda.get_device_properties(index)
         host = next(number for number, host in enumerate(group_info().hosts) if dist.get_rank() in host.ranks)
         gpu = f"{properties.name} ({identify(properties, host, rocm=bool(torch.version.hip))})"
-    return _Seat(socket.gethostname(), settings.host_id.casefold(), str(torch.__version__), gpu)
+    return _RankInfo(socket.gethostname(), settings.host_id.casefold(), str(torch.__version__), gpu)
 
 
 def _from_all_ranks(value: T) -> list[T]:
@@ -197,22 +197,22 @@ def _ranks_by(values: Sequence[T]) -> dict[T, list[int]]:
     return ranks
 
 
-def _describe_job(seats: Sequence[_Seat], info: GroupInfo) -> None:
+def _describe_job(peers: Sequence[_RankInfo], info: GroupInfo) -> None:
     for host in info.hosts:
         _say("host", f"{host.name}: {spell(host.ranks)}")
-    for gpu, ranks in _ranks_by([seat.gpu for seat in seats]).items():
+    for gpu, ranks in _ranks_by([peer.gpu for peer in peers]).items():
         _say("GPU", f"{gpu or 'none'}: {spell(ranks)}")
     between_hosts = " inside a host, Gloo between hosts" if len(info.hosts) > 1 else ""
     _say("CPU route", f"shared memory{between_hosts}")
 
-    for (machine, _host_id), ranks in _ranks_by([(seat.machine, seat.host_id) for seat in seats]).items():
+    for (machine, _host_id), ranks in _ranks_by([(peer.machine, peer.host_id) for peer in peers]).items():
         if not any(set(ranks) <= set(host.ranks) for host in info.hosts):
             _say(
                 "warning",
                 f"{spell(ranks)} all call their host {machine}, but do not all share memory. "
                 "If it is one machine, run them as one user in one network namespace.",
             )
-    versions = _ranks_by([seat.torch for seat in seats])
+    versions = _ranks_by([peer.torch for peer in peers])
     if len(versions) > 1:
         found = "; ".join(f"{version} on {spell(ranks)}" for version, ranks in versions.items())
         _say("warning", f"torch differs: {found}. Install the same version everywhere.")

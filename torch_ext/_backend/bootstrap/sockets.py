@@ -6,10 +6,11 @@ import select
 import socket
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
 
 _UCRED = struct.Struct("iII")
-_LENGTH = struct.Struct("!i")
+_DESCRIPTOR_FOLLOWS = b"descriptor"
 
 
 def listen(name: str) -> socket.socket:
@@ -19,66 +20,68 @@ def listen(name: str) -> socket.socket:
     return listener
 
 
-def connect(name: str) -> socket.socket | None:
-    """None if no process of this user listens there, as on another host or in another network namespace."""
-    connection = socket.socket(socket.AF_UNIX)
-    if connection.connect_ex(f"\0myext-{name}") == 0:
-        return _if_same_user(connection)
-    connection.close()
-    return None
+def connect(name: str) -> Connection | None:
+    """None if no process of this user listens there, as on another host, or if its backlog is full."""
+    with socket.socket(socket.AF_UNIX) as end:
+        end.setblocking(False)
+        return _if_same_user(end) if end.connect_ex(f"\0myext-{name}") == 0 else None
 
 
-def accept(listener: socket.socket) -> socket.socket | None:
+def accept(listener: socket.socket) -> Connection | None:
     """None if the caller was another user."""
-    return _if_same_user(listener.accept()[0])
+    with listener.accept()[0] as end:
+        return _if_same_user(end)
 
 
-def _if_same_user(connection: socket.socket) -> socket.socket | None:
-    _pid, uid, _gid = _UCRED.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))
-    if uid == os.geteuid():
-        return connection
-    connection.close()
-    return None
+def _if_same_user(end: socket.socket) -> Connection | None:
+    _pid, uid, _gid = _UCRED.unpack(end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))
+    end.setblocking(True)  # Whatever the program's default timeout for sockets is.
+    return Connection(end.detach()) if uid == os.geteuid() else None
 
 
-def send(connection: socket.socket, message: bytes) -> None:
-    connection.sendall(_LENGTH.pack(len(message)) + message)
+@contextlib.contextmanager
+def _socket_of(connection: Connection) -> Iterator[socket.socket]:
+    """multiprocessing's `send_handle` needs a spare descriptor, and obeys the default timeout."""
+    end = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, connection.fileno())
+    try:
+        end.setblocking(True)
+        yield end
+    finally:
+        end.detach()
 
 
-def receive(connection: socket.socket) -> bytes:
-    """Returns one whole message."""
-    (length,) = _LENGTH.unpack(_read(connection, _LENGTH.size))
-    return _read(connection, length)
+def send_descriptor(connection: Connection, descriptor: int) -> None:
+    """A receiver that is gone reports its own trouble."""
+    with contextlib.suppress(ConnectionError), _socket_of(connection) as end:
+        connection.send_bytes(_DESCRIPTOR_FOLLOWS)
+        socket.send_fds(end, [b"\0"], [descriptor])
 
 
-def _read(connection: socket.socket, count: int) -> bytes:
-    data = b""
-    while len(data) < count:
-        if not (more := connection.recv(count - len(data))):
-            raise ConnectionResetError("the other side has hung up")
-        data += more
-    return data
-
-
-def send_descriptor(connection: socket.socket, descriptor: int) -> None:
-    """It travels with an empty message. A receiver that is gone reports its own trouble."""
-    with contextlib.suppress(ConnectionError):
-        socket.send_fds(connection, [_LENGTH.pack(0)], [descriptor])
-
-
-def receive_descriptor(connection: socket.socket) -> int:
-    with contextlib.suppress(ConnectionError):
-        _message, descriptors, flags, _address = socket.recv_fds(connection, _LENGTH.size, 1)
-        if descriptors:
-            os.set_inheritable(descriptors[0], False)
-            return descriptors[0]
-        if flags & socket.MSG_CTRUNC:
-            raise OSError("cannot receive shared memory: too many open files")
+def receive_descriptor(connection: Connection) -> int:
+    """Raises if the sender has hung up, or has sent a message instead."""
+    with contextlib.suppress(ConnectionError, EOFError), _socket_of(connection) as end:
+        if connection.recv_bytes() == _DESCRIPTOR_FOLLOWS:
+            _byte, descriptors, flags, _address = socket.recv_fds(end, 1, 1)
+            if descriptors:
+                os.set_inheritable(descriptors[0], False)
+                return descriptors[0]
+            if flags & socket.MSG_CTRUNC:
+                raise OSError("cannot receive shared memory: too many open files")
     raise OSError("got no shared memory from the host's first rank")
 
 
-def readable(sources: Sequence[socket.socket], seconds: float) -> list[socket.socket]:
-    """Waits at most that long for any of them."""
+def receive(connection: Connection) -> bytes:
+    """Returns one message. A descriptor that was not asked for is dropped, and reads as an empty one."""
+    if (message := connection.recv_bytes()) != _DESCRIPTOR_FOLLOWS:
+        return message
+    os.read(connection.fileno(), 1)
+    return b""
+
+
+def readable(
+    sources: Sequence[Connection | socket.socket], seconds: float
+) -> list[Connection | socket.socket]:
+    """Waits at most that long for any of them. `Connection.poll` would make new_group a tenth slower."""
     if not sources:
         time.sleep(seconds)  # poll cannot wait less than a millisecond.
         return []

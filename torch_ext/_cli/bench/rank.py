@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-import torch_ext
+from torch_ext import __version__
 from torch_ext._cli.bench import report, timing, workloads
 from torch_ext._cli.bench.openmpi import OpenMpiPeer
 from torch_ext._cli.bench.peers import CopyPeer, NoopPeer, Peer, TorchPeer
@@ -57,7 +57,7 @@ def _describe_setup(plan: Plan, peers: dict[str, Peer], device: torch.device) ->
     host_names = [None] * plan.ranks
     dist.all_gather_object(host_names, platform.node())
     model = re.search(r"^model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    versions = {"myext": torch_ext.__version__, "torch": str(torch.__version__)}
+    versions = {"myext": __version__, "torch": str(torch.__version__)}
     if isinstance(openmpi := peers.get("openmpi"), OpenMpiPeer):
         versions["openmpi"] = openmpi.version
     return report.Setup(
