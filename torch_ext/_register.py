@@ -6,28 +6,11 @@ Every ``import torch`` runs it, so it imports nothing that torch has not loaded 
 from __future__ import annotations
 
 import logging
-import sys
-from collections.abc import KeysView
 from typing import Any
 
+from torch_ext._compat import plugins
+
 BACKEND_NAME = "myext"
-
-
-class _Plugins(dict[str, Any]):
-    """torch's table of plug-ins, made to work for "device:backend" strings up to torch 2.13.
-
-    There a new group takes its default backend from the first of ``keys()``. Any plug-in leaves a "cpu:gloo"
-    group without one, no plug-in gives a "cpu:myext" group gloo, and only a lower-case name is ever matched.
-    So the answer has to depend on the group being made, which only the caller's frame tells.
-    """
-
-    def keys(self) -> KeysView[str]:  # type: ignore[override]
-        config: Any = sys._getframe(1).f_locals.get("backend_config")
-        if not hasattr(config, "device_backend_map"):
-            return super().keys()
-        if BACKEND_NAME in config.device_backend_map.values():
-            return {BACKEND_NAME: None}.keys()
-        return {name: None for name in self if name != BACKEND_NAME.upper()}.keys()
 
 
 def _create_backend(options: Any, backend_options: Any) -> Any:
@@ -46,11 +29,7 @@ def register() -> None:
     >>> "myext" in dist.Backend.backend_list
     True
     """
-    from torch.distributed import Backend
-
-    if BACKEND_NAME.upper() not in Backend._plugins:
-        Backend._plugins = _Plugins(Backend._plugins)
-        Backend.register_backend(BACKEND_NAME, _create_backend, extended_api=True, devices=["cpu", "cuda"])
+    plugins.register_once(BACKEND_NAME, _create_backend)
 
 
 def autoload() -> None:

@@ -5,6 +5,7 @@ import threading
 
 import torch.distributed as dist
 
+from ._compat.groups import default_group
 from ._register import register
 
 _lock = threading.Lock()
@@ -29,7 +30,7 @@ def ensure_process_group() -> dist.ProcessGroup:
                 dist.init_process_group("myext")
             else:
                 dist.init_process_group("myext", store=dist.HashStore(), rank=0, world_size=1)
-        return dist.distributed_c10d._get_default_group()
+        return default_group()
 
 
 def _was_launched() -> bool:

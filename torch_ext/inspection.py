@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Literal
 
 import torch.distributed as dist
 
+from torch_ext._compat.groups import backends_of, default_group
+
 if TYPE_CHECKING:
     from torch_ext._C import Backend
 
@@ -74,7 +76,7 @@ def group_info(group: dist.ProcessGroup | None = None) -> GroupInfo:
     {'all_reduce': Total(calls=1, bytes=16)}
     """
     if group is None:
-        group = dist.distributed_c10d._get_default_group()
+        group = default_group()
     backend = find_backend(group)
     if backend is None:
         raise ValueError('group_info needs a group that this rank is in, made with backend="myext"')
@@ -107,8 +109,7 @@ def find_backend(group: object) -> "Backend | None":
     native = sys.modules.get("torch_ext._C")
     if native is None or not isinstance(group, dist.ProcessGroup):
         return None
-    for device in group._device_types:
-        backend = group._get_backend(device)
+    for backend in backends_of(group):
         backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
         if isinstance(backend, native.Backend):
             return backend  # type: ignore[no-any-return]

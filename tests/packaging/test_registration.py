@@ -36,7 +36,12 @@ def test_a_program_that_does_not_use_us_behaves_as_without_the_package(monkeypat
     # This keeps `import torch` fast. torch's search for entry points imports only the standard library.
     added = set(with_us["modules"]) - set(without["modules"])
     not_standard = {name for name in added if name.split(".")[0] not in sys.stdlib_module_names}
-    assert not_standard == {"torch_ext", "torch_ext._register"}
+    assert not_standard == {
+        "torch_ext",
+        "torch_ext._register",
+        "torch_ext._compat",
+        "torch_ext._compat.plugins",
+    }
 
 
 @pytest.mark.parametrize("autoload", [False, True])

@@ -7,7 +7,8 @@ from types import FrameType
 import torch
 import torch.distributed as dist
 
-_BINDINGS = torch._C._distributed_c10d.__name__
+from .._compat.c10d import BINDINGS_MODULE
+
 TENSOR_FORM_OF = {
     "all_gather_object": "all_gather",
     "broadcast_object_list": "broadcast",
@@ -41,7 +42,7 @@ def premul_factor() -> float | torch.Tensor:
     """The factor of the PREMUL_SUM being dispatched. The boxed ReduceOp hides it, so ask the caller."""
     for frame in frames():
         values = [
-            getattr(value, "reduceOp", None) if type(value).__module__ == _BINDINGS else value
+            getattr(value, "reduceOp", None) if type(value).__module__ == BINDINGS_MODULE else value
             for value in frame.f_locals.values()
         ]
         factors = {

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as bindings
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
+from .._compat import c10d
+from .._compat.dispatch import OpOverload, schema_of, tree_leaves
 from .callers import premul_factor
 
 
@@ -51,7 +50,7 @@ def make_reduce_op(name: str, factor: Tensor | None) -> dist.ReduceOp:
     if factor is None:
         return dist.ReduceOp(dist.ReduceOp.RedOpType.__members__[name])
     is_number = factor.dim() == 0 and factor.dtype == torch.float64 and factor.is_cpu
-    return bindings._make_nccl_premul_sum(factor.item() if is_number else factor)
+    return c10d.premul_sum(factor.item() if is_number else factor)
 
 
 def factor_as_tensor(factor: float | Tensor) -> Tensor:
@@ -60,7 +59,7 @@ def factor_as_tensor(factor: float | Tensor) -> Tensor:
 
 def _method(name: str, options_name: str, tensors: Callable[[Call], tuple]) -> Callable[[Call], dist.Work]:
     def issue(call: Call) -> dist.Work:
-        options = getattr(bindings, f"{options_name}Options")()
+        options = c10d.new_options(options_name)
         options.asyncOp = call.async_op
         options.timeout = timedelta(milliseconds=call.timeout_ms)
         if "reduce_op" in call.form.fields:
@@ -130,8 +129,8 @@ FORMS = (
          _method("allgather", "Allgather", _outputs_by_rank)),
     Form("all_gather_coalesced", "all_gather", "allgather_coalesced_", _PLAIN,
          _method("allgather_coalesced", "Allgather", _output_lists_by_rank)),
-    Form("all_gather_single", "all_gather", "_allgather_base_", _PLAIN,
-         _method("_allgather_base", "Allgather", _single)),
+    Form("all_gather_single", "all_gather", c10d.ALL_GATHER_BASE_OP, _PLAIN,
+         _method(c10d.ALL_GATHER_BASE, "Allgather", _single)),
     Form("all_gather_single_coalesced", "all_gather", "allgather_into_tensor_coalesced_", _PLAIN,
          _method("allgather_into_tensor_coalesced", "Allgather", _lists)),
     Form("gather", "gather", "gather_", _ROOTED,
@@ -142,8 +141,8 @@ FORMS = (
          _method("scatter", "Scatter", _inputs_by_rank)),
     Form("reduce_scatter", "reduce_scatter", "reduce_scatter_", _REDUCING,
          _method("reduce_scatter", "ReduceScatter", _inputs_by_rank)),
-    Form("reduce_scatter_single", "reduce_scatter", "_reduce_scatter_base_", _REDUCING,
-         _method("_reduce_scatter_base", "ReduceScatter", _single)),
+    Form("reduce_scatter_single", "reduce_scatter", c10d.REDUCE_SCATTER_BASE_OP, _REDUCING,
+         _method(c10d.REDUCE_SCATTER_BASE, "ReduceScatter", _single)),
     Form("reduce_scatter_single_coalesced", "reduce_scatter", "reduce_scatter_tensor_coalesced_", _REDUCING,
          _method("reduce_scatter_tensor_coalesced", "ReduceScatter", _lists)),
     Form("all_to_all", "all_to_all", "alltoall_", _PLAIN,
@@ -162,11 +161,7 @@ FORMS = (
 )
 # fmt: on
 
-FORM_OF_OP: dict[OpOverload, Form] = {
-    getattr(torch.ops.c10d, form.c10d_op).default: form
-    for form in FORMS
-    if hasattr(torch.ops.c10d, form.c10d_op)  # gather_into_tensor_ is new in torch 2.14.
-}
+FORM_OF_OP: dict[OpOverload, Form] = {op: form for form in FORMS if (op := c10d.find_op(form.c10d_op))}
 
 _FIELD_OF_ARGUMENT = {
     "async_op": "async_op",
@@ -187,7 +182,7 @@ def read_call(op: OpOverload, args: Sequence[Any]) -> Call:
     """The dispatcher's arguments as a Call. Tracing must be paused, or reading the ReduceOp is recorded."""
     form = FORM_OF_OP[op]
     # The dispatcher leaves out trailing arguments that have their default value, which is Call's as well.
-    named = {argument.name: value for argument, value in zip(op._schema.arguments, args, strict=False)}
+    named = {argument.name: value for argument, value in zip(schema_of(op).arguments, args, strict=False)}
     if form.kind == "barrier":
         outputs, inputs = [], []
     elif "tensors" in named:
@@ -209,7 +204,7 @@ def read_call(op: OpOverload, args: Sequence[Any]) -> Call:
 
 def op_result(op: OpOverload, args: Sequence[Any], work: dist.Work) -> Any:
     """What `op` returns to the dispatcher: nothing, the work, or its first argument and the work."""
-    return (None, work.boxed(), (args[0], work.boxed()))[len(op._schema.returns)]
+    return (None, work.boxed(), (args[0], work.boxed()))[len(schema_of(op).returns)]
 
 
 def work_in(result: Any) -> dist.Work | None:
@@ -220,4 +215,4 @@ def work_in(result: Any) -> dist.Work | None:
 def finished_work(tensors: list[Tensor]) -> dist.Work:
     future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     future.set_result(tensors)
-    return bindings._create_work_from_future(future)  # type: ignore[attr-defined]
+    return c10d.work_from_future(future)

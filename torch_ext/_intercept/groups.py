@@ -1,13 +1,10 @@
 """Names a group by its members, because torch's own names are creation counters that differ between jobs."""
 
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
+
+from .._compat.groups import members_by_group
 
 ANY = -1
-
-
-def named(name: str) -> dist.ProcessGroup:
-    return c10d._resolve_process_group(c10d.GroupName(name))
 
 
 def is_default(group: dist.ProcessGroup) -> bool:
@@ -16,13 +13,13 @@ def is_default(group: dist.ProcessGroup) -> bool:
 
 def _subgroups_of(ranks: list[int]) -> list[dist.ProcessGroup]:
     """The subgroups with exactly these members, oldest first."""
-    known = c10d._world.pg_group_ranks.items()
+    known = members_by_group().items()
     return [group for group, members in known if list(members) == ranks and not is_default(group)]
 
 
 def describe(group: dist.ProcessGroup) -> tuple[list[int], int]:
     """The members of `group` (none for the default group), and its place among the groups that have them."""
-    if group not in c10d._world.pg_group_ranks:
+    if group not in members_by_group():
         raise RuntimeError(
             "myext: cannot trace a collective on a group that torch.distributed does not know. "
             "Make the group with init_process_group, new_group or a DeviceMesh"

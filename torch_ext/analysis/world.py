@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as bindings
 from torch.distributed import distributed_c10d as c10d
 
+from .._compat.nn_functional import NN_FUNCTIONAL
 from .._intercept.groups import is_default
 from .._intercept.patch import SharedPatch
 from ..tracing.local import active_mode
-from ..tracing.ops import NN_FUNCTIONAL
 
 _serial = itertools.count()
 _thread = threading.local()

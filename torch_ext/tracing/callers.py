@@ -2,16 +2,13 @@
 
 import sys
 
-from torch.jit._trace import ONNXTracedModule
-
+from .._compat.jit import COUNTER_TRACE
 from .._intercept.callers import TENSOR_FORM_OF, frames, object_collective
-
-_COUNTER_TRACE = ONNXTracedModule.forward.__code__
 
 
 def is_counting() -> bool:
     """Whether fvcore or mmengine is tracing: they call `_get_trace_graph`, and torch.jit.trace does not."""
-    if not any(frame.f_code is _COUNTER_TRACE for frame in frames()):
+    if not any(frame.f_code is COUNTER_TRACE for frame in frames()):
         return False
     # The TorchScript ONNX exporter calls it too, and would export a model with its collectives left out.
     if (onnx := sys.modules.get("torch.onnx")) and onnx.is_in_onnx_export():

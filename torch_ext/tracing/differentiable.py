@@ -12,16 +12,16 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.library import Library
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .._intercept import groups
+from .._compat import functional, jit
+from .._compat.dispatch import OpOverload, schema_of, short_name, tree_leaves, tree_map_only
+from .._compat.functional import FUNCTIONAL_OPS
+from .._compat.groups import default_group, group_named
+from .._compat.nn_functional import NN_FUNCTIONAL, NN_FUNCTIONS
 from .._intercept.calls import factor_as_tensor
 from . import graph, kernels
 from .callers import is_counting
-from .local import FUNCTIONAL_OPS
-from .ops import NN_FUNCTIONAL, NN_FUNCTIONS
 from .writes import hide_writes, record_writes
 
 _POINT_TO_POINT = ("isend", "irecv", "batch_p2p_ops")
@@ -35,7 +35,7 @@ class _GroupName:
 def _encode(args: Sequence[Any]) -> tuple[list[Tensor], dist.ProcessGroup, str]:
     """Splits `args` into the tensors, the group, and JSON with a marker in the place of each."""
     tensors: list[Tensor] = []
-    group = dist.distributed_c10d._get_default_group()
+    group = default_group()
 
     def marker(value: Any) -> Any:
         nonlocal group
@@ -95,23 +95,23 @@ def _is_recorded() -> bool:
 
 
 def _trace_functional(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    if op._opname in _POINT_TO_POINT and _is_recorded():
+    if short_name(op) in _POINT_TO_POINT and _is_recorded():
         raise RuntimeError(
             f"myext: {op.name()} is torch.compile's form of send and recv, and cannot be traced. "
             "Use dist.isend, dist.irecv or dist.batch_isend_irecv"
         )
-    named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    named = dict(zip((argument.name for argument in schema_of(op).arguments), args, strict=False)) | kwargs
     group = named["group_name"]
     if isinstance(group, torch.ScriptObject):
         group = dist.ProcessGroup.unbox(group)
-    named["group_name"] = _GroupName(groups.named(group) if isinstance(group, str) else group)
-    written = _tensors_in(named.get("out", args[0] if op._opname.endswith("_") else []))
+    named["group_name"] = _GroupName(group_named(group) if isinstance(group, str) else group)
+    written = _tensors_in(named.get("out", args[0] if short_name(op).endswith("_") else []))
     return _trace(op.name(), list(named.values()), written, lambda: op(*args, **kwargs))
 
 
 def _trace_wait(tensor: Tensor) -> Tensor:
     value = graph.record("wait_tensor", tensor) if _is_recorded() else graph.value_of(tensor)
-    result = kernels.run_untraced(torch.ops._c10d_functional.wait_tensor, tensor)
+    result = kernels.run_untraced(functional.WAIT_TENSOR, tensor)
     graph.bind(result, value)
     return result
 
@@ -121,7 +121,7 @@ def _trace_wrap(tensor: Tensor) -> Tensor:
     _make_gather_dim_traceable()
     tensor = _trace_wait(tensor)
     with graph.paused():
-        wrapper = torch.ops._c10d_functional._wrap_tensor_autograd(tensor)
+        wrapper = functional.wrap_tensor(tensor)
     for alias in (wrapper, wrapper.elem):
         graph.bind(alias, graph.value_of(tensor))
     return wrapper
@@ -130,15 +130,16 @@ def _trace_wrap(tensor: Tensor) -> Tensor:
 @functools.cache
 def _make_gather_dim_traceable() -> None:
     """all_gather along another dimension ends in a helper that asserts on traced sizes."""
-    module: Any = sys.modules["torch.distributed._functional_collectives"]
-    original = module._maybe_view_chunk_cat
 
-    def chunk_cat(gathered: Tensor, group_size: int, gather_dim: int) -> Tensor:
-        if torch.jit.is_tracing():
-            return torch.cat(gathered.chunk(group_size), gather_dim)
-        return original(gathered, group_size, gather_dim)
+    def traceable(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def chunk_cat(gathered: Tensor, group_size: int, gather_dim: int) -> Tensor:
+            if torch.jit.is_tracing():
+                return torch.cat(gathered.chunk(group_size), gather_dim)
+            return original(gathered, group_size, gather_dim)
 
-    module._maybe_view_chunk_cat = chunk_cat
+        return chunk_cat
+
+    functional.wrap_chunk_cat(traceable)
 
 
 def _wrap_nn_function(function: type[torch.autograd.Function]) -> None:
@@ -149,7 +150,7 @@ def _wrap_nn_function(function: type[torch.autograd.Function]) -> None:
 
 
 def _apply_nn_function(apply: Callable[..., Any], name: str, written_index: int | None, *args: Any) -> Any:
-    if not torch._C._is_tracing():
+    if not jit.is_tracing():
         return apply(*args)
     written = [] if written_index is None else _tensors_in(args[written_index])
     # Split sizes computed from shapes are tensors while tracing.
@@ -185,8 +186,8 @@ def register() -> list[Library]:
     }
     for op in FUNCTIONAL_OPS:
         libraries[op.namespace].impl(op, functools.partial(_trace_functional, op), "Tracer")
-    libraries["_c10d_functional"].impl("wait_tensor", _trace_wait, "Tracer")
-    # Defined only once torch.distributed._functional_collectives is imported; a kernel may come first.
-    libraries["_c10d_functional"].impl("_wrap_tensor_autograd", _trace_wrap, "Tracer")
+    libraries[functional.NAMESPACE].impl("wait_tensor", _trace_wait, "Tracer")
+    # The kernel may come before the op is defined.
+    libraries[functional.NAMESPACE].impl(functional.WRAP_TENSOR, _trace_wrap, "Tracer")
     _wrap_nn_functions()
     return list(libraries.values())

@@ -1,6 +1,5 @@
 """Traces through autograd.Functions, which the tracer otherwise records as opaque calls into Python."""
 
-import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
+from torch.autograd.function import FunctionCtx
 
+from .._compat import autograd, jit
+from .._compat.functional import is_dtensor
 from .._intercept.patch import SharedPatch
 from . import graph
 from .callers import is_counting
@@ -18,7 +19,7 @@ _inlining = ContextVar("inlining", default=False)
 
 
 def refuse_dtensors(values: Iterable[Any]) -> None:
-    if any(hasattr(value, "_local_tensor") for value in values if isinstance(value, Tensor)):
+    if any(is_dtensor(value) for value in values if isinstance(value, Tensor)):
         raise TypeError(
             "myext: the tracer cannot see the shards of a DTensor, so this model cannot be analysed or "
             "inlined. torch_ext.dry_run can still log its collectives"
@@ -29,7 +30,7 @@ def _inline(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     inputs = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
     context: Any = FunctionCtx()
     context.needs_input_grad = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-    takes_context = function.setup_context is _SingleLevelFunction.setup_context
+    takes_context = autograd.forward_takes_context(function)
     with torch.no_grad():
         result = function.forward(*([context] if takes_context else []), *args, **kwargs)
     refuse_dtensors([*inputs, *(result if isinstance(result, tuple) else [result])])
@@ -49,17 +50,12 @@ def _inline(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-    if _inlining.get() and torch._C._is_tracing():
+    if _inlining.get() and jit.is_tracing():
         return _inline(function, args, kwargs)
-    if _OWNER is Function:
-        return _patch.original.__get__(None, function)(*args, **kwargs)
-    return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
+    return autograd.unpatched_apply(function, _patch.original)(*args, **kwargs)
 
 
-# Up to torch 2.13 Function.apply is Python and ends in super().apply. Patching the base class there also
-# reaches the aliases made earlier, as in `gather = Gather.apply`.
-_OWNER = _SingleLevelFunction if inspect.ismethod(Function.apply) else Function
-_patch = SharedPatch(_OWNER, "apply", classmethod(_apply))
+_patch = SharedPatch(autograd.OWNER_OF_APPLY, "apply", classmethod(_apply))
 
 
 @contextmanager

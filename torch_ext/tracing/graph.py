@@ -6,42 +6,42 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import ListType, Node, Value
 
-# The stubs of torch._C leave out most of the tracer.
-_tracer: Any = torch._C
+from .._compat import jit
+from .._compat.dispatch import schema_of
+from .._compat.jit import ListType, Node, Value
 
 
 def current() -> Any:
     """The Graph being traced, or None."""
-    state = _tracer._get_tracing_state()
+    state = jit.tracing_state()
     return state.graph() if state else None
 
 
 @contextmanager
 def paused() -> Iterator[None]:
-    state = _tracer._get_tracing_state()
+    state = jit.tracing_state()
     if state is None:  # Setting the state asserts inside a dispatch mode.
         yield
         return
-    _tracer._set_tracing_state(None)
+    jit.set_tracing_state(None)
     try:
         yield
     finally:
-        _tracer._set_tracing_state(state)
+        jit.set_tracing_state(state)
 
 
 def bind(tensor: Tensor, value: Value) -> None:
     """Makes later uses of `tensor` read `value`."""
     value.inferTypeFrom(tensor)
-    _tracer._set_value_trace(tensor, value)
+    jit.set_value_trace(tensor, value)
 
 
 def value_of(operand: Any) -> Value:
     if isinstance(operand, Value):
         return operand
     if isinstance(operand, Tensor):
-        return _tracer._get_value_trace(operand)
+        return jit.value_trace(operand)
     if isinstance(operand, list | tuple):
         return _list(operand, ListType.ofInts())
     return current().insertConstant(operand)
@@ -62,7 +62,7 @@ def _node(kind: str, arguments: Iterable[Any], outputs: int) -> Node:
 
 def record(name: str, *arguments: Any) -> Any:
     """Records `myext::name` without running it, and returns its output Value if it has one."""
-    returns = getattr(torch.ops.myext, name).default._schema.returns
+    returns = schema_of(getattr(torch.ops.myext, name).default).returns
     node = _node(f"myext::{name}", arguments, len(returns))
     return node.output().setType(returns[0].type) if returns else None
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C import Value
-from torch._ops import OpOverload
 from torch.library import Library
 
+from .._compat.dispatch import OpOverload
+from .._compat.groups import coalescing_methods, replace_coalescing_methods
+from .._compat.jit import Value
 from .._intercept import groups
 from .._intercept.calls import FORM_OF_OP, finished_work, op_result, read_call, work_in
 from ..inspection import marking_calls_as_traced
@@ -68,7 +69,7 @@ def _trace_collective(op: OpOverload, *args: Any) -> Any:
 
 def _wrap_coalescing() -> None:
     """Coalescing bypasses the dispatcher, yet batch_isend_irecv waits only for the Work that ends it."""
-    start, end = dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing
+    start, end = coalescing_methods()
 
     def is_recorded() -> bool:
         return graph.current() is not None and not graph.open_function() and not is_counting()
@@ -95,8 +96,7 @@ def _wrap_coalescing() -> None:
         batch = graph.record("end_coalescing", record_group(group), torch.device(device_type).type)
         return TracedWork(work, [], [batch, *_batches.handles.pop(group.group_name, [])])
 
-    dist.ProcessGroup._start_coalescing = start_coalescing  # type: ignore[method-assign, assignment]
-    dist.ProcessGroup._end_coalescing = end_coalescing  # type: ignore[method-assign, assignment]
+    replace_coalescing_methods(start_coalescing, end_coalescing)
 
 
 def register() -> list[Library]:

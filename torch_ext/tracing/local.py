@@ -6,12 +6,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch._ops import OpOverload
-from torch.utils import _python_dispatch as modes
-from torch.utils._pytree import tree_leaves
 
+from .._compat import dispatch
+from .._compat.dispatch import OpOverload, tree_leaves
+from .._compat.functional import FUNCTIONAL_OPS, WAIT_TENSOR, WRAP_TENSOR
 from .._intercept.calls import FORM_OF_OP, Call, finished_work, op_result, read_call
 from . import graph
 from .answers import answer
@@ -19,28 +17,12 @@ from .callers import is_counting
 from .options import COMMUNICATE
 from .work import LocalReceive
 
-
-def _functional_ops() -> Iterator[OpOverload]:
-    for name in torch._C._dispatch_get_all_op_names():
-        namespace, _, short_name = name.partition("::")
-        if (
-            namespace in ("_c10d_functional", "_c10d_functional_autograd", "_dtensor")
-            and "." not in short_name
-        ):
-            op = getattr(getattr(torch.ops, namespace), short_name).default
-            if any(argument.name == "group_name" for argument in op._schema.arguments):
-                yield op
-
-
-FUNCTIONAL_OPS = frozenset(_functional_ops())
-_WAIT_TENSOR = torch.ops._c10d_functional.wait_tensor.default
 # The functional ops have one kernel for all real devices, so the CPU's entry is that one.
-_GENERAL_KERNEL = DispatchKeySet(DispatchKey.CPU)
-_TRACER = torch._C._dispatch_key_parse("Tracer")  # type: ignore[arg-type]
+_GENERAL_KERNEL = dispatch.CPU_KEYS
 _DTYPE_OF_NUMBER = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
-class LocalAnswers(modes.TorchDispatchMode):
+class LocalAnswers(dispatch.TorchDispatchMode):
     """Answers each collective as if every peer held this rank's data."""
 
     communicate = False  # True in a subclass that only watches.
@@ -59,16 +41,16 @@ class LocalAnswers(modes.TorchDispatchMode):
             with graph.paused(), self:
                 result = func.redispatch(_GENERAL_KERNEL, *args, **kwargs)
                 for output in tree_leaves(result):
-                    _WAIT_TENSOR.redispatch(_GENERAL_KERNEL, output)
+                    WAIT_TENSOR.redispatch(_GENERAL_KERNEL, output)
             return result
-        if func.name() == "_c10d_functional::_wrap_tensor_autograd":
+        if func.name() == WRAP_TENSOR:
             return func.redispatch(_GENERAL_KERNEL, *args)  # A meta result gets its `wait` method too.
         if func.namespace not in ("aten", "prim", "prims", "profiler") and not types:
             # A custom op may call collectives, and a mode is off inside its own handler.
             with self:
-                return func.redispatch(_keys_below_modes(func, (args, kwargs)), *args, **kwargs)
+                return func.redispatch(dispatch.keys_below_modes(func, (args, kwargs)), *args, **kwargs)
         if graph.current() is not None and _is_traced_by_its_parts(func):
-            with torch._C._SetExcludeDispatchKeyGuard(_TRACER, False):
+            with dispatch.tracer_key_included():
                 return func(*args, **kwargs)
         return func(*_with_numbers_rewrapped(func, args), **kwargs)
 
@@ -86,40 +68,28 @@ def answered(call: Call, size: int, rank: int) -> dist.Work:
 
 def _is_traced_by_its_parts(op: OpOverload) -> bool:
     """The tracer skips these ops and records those that they call, which a mode would hide from it."""
-    return op._opname.startswith("conv") or op._opname.endswith("_cell")
+    return dispatch.short_name(op).startswith("conv") or dispatch.short_name(op).endswith("_cell")
 
 
 def _with_numbers_rewrapped(op: OpOverload, args: Sequence[Any]) -> Sequence[Any]:
     """A mode gets TorchScript's tensors of sizes as Python numbers, which only arithmetic takes back."""
-    if not any(type(arg) in _DTYPE_OF_NUMBER for arg in args) or torch._C._should_allow_numbers_as_tensors(
-        op._opname
-    ):
+    if not any(type(arg) in _DTYPE_OF_NUMBER for arg in args) or dispatch.takes_numbers_as_tensors(op):
         return args
     return [
         torch.tensor(arg, dtype=_DTYPE_OF_NUMBER[type(arg)], device="cpu")
         if type(arg) in _DTYPE_OF_NUMBER and isinstance(formal.type, torch.TensorType)
         else arg
-        for formal, arg in zip(op._schema.arguments, args, strict=False)
+        for formal, arg in zip(dispatch.schema_of(op).arguments, args, strict=False)
     ]
 
 
-def _keys_below_modes(op: OpOverload, arguments: Any) -> DispatchKeySet:
-    if op.has_kernel_for_dispatch_key(DispatchKey.BackendSelect):
-        return DispatchKeySet(DispatchKey.BackendSelect)
-    keys = DispatchKeySet(DispatchKey.Undefined)
-    for leaf in tree_leaves(arguments):
-        if isinstance(leaf, Tensor):
-            keys |= torch._C._dispatch_keys(leaf)
-    return keys & torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
-
-
 def active_mode() -> LocalAnswers | None:
-    stack = modes._get_current_dispatch_mode_stack()
+    stack = dispatch.mode_stack()
     return next((mode for mode in reversed(stack) if isinstance(mode, LocalAnswers)), None)
 
 
 def is_answering_locally() -> bool:
-    stack = modes._get_current_dispatch_mode_stack()
+    stack = dispatch.mode_stack()
     return any(isinstance(mode, LocalAnswers) and not mode.communicate for mode in stack)
 
 
@@ -131,13 +101,13 @@ def must_not_communicate() -> bool:
 @contextmanager
 def _other_modes_lifted() -> Iterator[None]:
     lifted = []
-    while (top := modes._get_current_dispatch_mode()) and not isinstance(top, LocalAnswers):
-        lifted.append(modes._pop_mode())
+    while (top := dispatch.current_mode()) and not isinstance(top, LocalAnswers):
+        lifted.append(dispatch.pop_mode())
     try:
         yield
     finally:
         for mode in reversed(lifted):
-            modes._push_mode(mode)
+            dispatch.push_mode(mode)
 
 
 @contextmanager

@@ -16,6 +16,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.library import Library
 
+from .._compat import functional
+from .._compat.dispatch import schema_of
+from .._compat.groups import backend_for, end_coalescing, group_named, start_coalescing
+from .._compat.nn_functional import NN_FUNCTIONAL, NN_FUNCTIONS
 from .._intercept import groups
 from .._intercept.calls import FORMS, Call, Form, finished_work, make_reduce_op
 from .local import answering_locally, must_not_communicate
@@ -35,21 +39,6 @@ _TYPE_OF_FIELD = {
     "wait_all_ranks": "bool",
 }
 
-NN_FUNCTIONAL = "torch.distributed.nn.functional"
-# What a saved `myext::differentiable` calls each Function of that module, and which argument it writes to.
-NN_FUNCTIONS = {
-    "nn.all_gather": ("_AllGather", None),
-    "nn.all_gather_single": ("_AllGatherBase", 0),
-    "nn.all_reduce": ("_AllReduce", None),
-    "nn.all_to_all": ("_AlltoAll", 1),
-    "nn.all_to_all_single": ("_AlltoAllSingle", 1),
-    "nn.broadcast": ("_Broadcast", None),
-    "nn.gather": ("_Gather", None),
-    "nn.reduce": ("_Reduce", None),
-    "nn.reduce_scatter": ("_Reduce_Scatter", 2),
-    "nn.scatter": ("_Scatter", None),
-}
-
 
 def _replay_scope() -> Any:
     # A counter may be running a model that calls a traced function.
@@ -63,7 +52,7 @@ def _group(ranks: list[int], index: int, rank: int, world_size: int) -> str:
 def _collective(form: Form, outputs: list[Tensor], inputs: list[Tensor], group: str, *values: Any) -> Any:
     fields = dict(zip(form.fields, values, strict=True))
     with torch.no_grad(), _replay_scope():
-        work = form.issue(Call(form, groups.named(group), outputs, inputs, **fields))
+        work = form.issue(Call(form, group_named(group), outputs, inputs, **fields))
     return (work or finished_work(outputs)).boxed()
 
 
@@ -72,18 +61,18 @@ def _wait(work: Any, timeout_ms: int) -> None:
 
 
 def _coalesces(group: dist.ProcessGroup, device: torch.device) -> bool:
-    return group._get_backend(device).supports_coalescing
+    return backend_for(group, device).supports_coalescing
 
 
 def _start_coalescing(group: str, device_type: str) -> None:
-    process_group, device = groups.named(group), torch.device(device_type)
+    process_group, device = group_named(group), torch.device(device_type)
     if _coalesces(process_group, device):
-        process_group._start_coalescing(device)
+        start_coalescing(process_group, device)
 
 
 def _end_coalescing(group: str, device_type: str) -> Any:
-    process_group, device = groups.named(group), torch.device(device_type)
-    work = process_group._end_coalescing(device) if _coalesces(process_group, device) else None
+    process_group, device = group_named(group), torch.device(device_type)
+    work = end_coalescing(process_group, device) if _coalesces(process_group, device) else None
     return (work or finished_work([])).boxed()
 
 
@@ -95,7 +84,7 @@ def _differentiable(name: str, tensors: list[Tensor], group: str, arguments: str
             case {"group": "name"}:
                 return group
             case {"group": "object"}:
-                return groups.named(group)
+                return group_named(group)
             case {"reduce_op": reduce_op, "factor": factor}:
                 return make_reduce_op(reduce_op, factor)
         raise ValueError(f"myext: unknown argument {marker} of {name}; the file needs a newer torch_ext")
@@ -105,16 +94,16 @@ def _differentiable(name: str, tensors: list[Tensor], group: str, arguments: str
         if name in NN_FUNCTIONS:
             result = getattr(importlib.import_module(NN_FUNCTIONAL), NN_FUNCTIONS[name][0]).apply(*args)
         else:
-            importlib.import_module("torch.distributed._functional_collectives")  # Registers the gradients.
+            functional.register_gradients()
             namespace, op_name = name.split("::")
             op = getattr(getattr(torch.ops, namespace), op_name).default
-            keywords = [argument.name for argument in op._schema.arguments]
+            keywords = [argument.name for argument in schema_of(op).arguments]
             result = op(**dict(zip(keywords, args, strict=True)))
     return [result] if isinstance(result, Tensor) else list(result)
 
 
 def _wait_tensor(tensor: Tensor) -> Tensor:
-    return torch.ops._c10d_functional.wait_tensor(tensor)
+    return functional.WAIT_TENSOR(tensor)
 
 
 class _ForwardOnly(torch.autograd.Function):

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import Value
 
+from .._compat import c10d
+from .._compat.jit import Value
 from . import graph
 
 
@@ -38,7 +39,7 @@ class _FinishedFuture(torch.futures.Future):
         return _FinishedFuture(callback(self))
 
 
-class TracedWork(dist.Work):
+class TracedWork(c10d.WorkWithSource):
     """Stands for `work`, or for a finished one if that is None. Waiting records a wait for `handles`."""
 
     def __init__(self, work: dist.Work | None, outputs: list[Tensor], handles: Sequence[Value] = ()) -> None:
@@ -84,7 +85,7 @@ class TracedWork(dist.Work):
     def get_future(self) -> torch.futures.Future:
         return _FinishedFuture(self.result())
 
-    def _source_rank(self) -> int:
+    def source_rank(self) -> int:
         assert self._work is not None
         if self._handles:
             warnings.warn(
@@ -93,9 +94,7 @@ class TracedWork(dist.Work):
                 torch.jit.TracerWarning,
                 stacklevel=2,
             )
-        return self._work._source_rank()
-
-    source_rank = _source_rank
+        return c10d.source_rank(self._work)
 
 
 class LocalReceive(TracedWork):
@@ -105,7 +104,5 @@ class LocalReceive(TracedWork):
         super().__init__(None, outputs)
         self._source = source
 
-    def _source_rank(self) -> int:
+    def source_rank(self) -> int:
         return self._source
-
-    source_rank = _source_rank

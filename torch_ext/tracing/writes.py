@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._C import Node, Value
 
+from .._compat.dispatch import parse_schema
+from .._compat.jit import Node, Value
 from . import graph
 
 _ACCUMULATING = {
@@ -54,7 +54,7 @@ def _alias_chain(value: Value) -> list[Value]:
 def _returns_alias(node: Node) -> bool:
     if not node.kind().startswith(("aten::", "myext::")) or node.schema() == "(no schema)":
         return False
-    schema = torch._C.parse_schema(node.schema())
+    schema = parse_schema(node.schema())
     return bool(schema.arguments) and schema.arguments[0].alias_info is not None
 
 

@@ -1,0 +1,47 @@
+"""torch's table of process groups, and what a group keeps to itself."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+
+def default_group() -> dist.ProcessGroup:
+    """Raises torch's own error if there is none."""
+    return c10d._get_default_group()
+
+
+def group_named(name: str) -> dist.ProcessGroup:
+    return c10d._resolve_process_group(c10d.GroupName(name))
+
+
+def members_by_group() -> Mapping[dist.ProcessGroup, Mapping[int, int]]:
+    """For each of this rank's groups, oldest first, the map from global ranks to ranks in the group."""
+    return c10d._world.pg_group_ranks
+
+
+def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:
+    return dist.ProcessGroup._get_backend(group, device)
+
+
+def backends_of(group: dist.ProcessGroup) -> list[Any]:
+    return [backend_for(group, device) for device in group._device_types]
+
+
+def start_coalescing(group: dist.ProcessGroup, device: torch.device) -> None:
+    dist.ProcessGroup._start_coalescing(group, device)
+
+
+def end_coalescing(group: dist.ProcessGroup, device: torch.device) -> dist.Work:
+    return dist.ProcessGroup._end_coalescing(group, device)
+
+
+def coalescing_methods() -> tuple[Callable[..., None], Callable[..., dist.Work]]:
+    return dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing
+
+
+def replace_coalescing_methods(start: Any, end: Any) -> None:
+    dist.ProcessGroup._start_coalescing = start  # type: ignore[method-assign]
+    dist.ProcessGroup._end_coalescing = end  # type: ignore[method-assign]

@@ -1,0 +1,36 @@
+"""torch's table of backend plug-ins. Every ``import torch`` loads this module, so it stays light."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, KeysView
+from typing import Any
+
+
+class _Plugins(dict[str, Any]):
+    """The table, made to work for "device:backend" strings up to torch 2.13.
+
+    There a new group takes its default backend from the first of ``keys()``. Any plug-in leaves a "cpu:gloo"
+    group without one, no plug-in gives a "cpu:myext" group gloo, and only a lower-case name is ever matched.
+    So the answer has to depend on the group being made, which only the caller's frame tells.
+    """
+
+    def __init__(self, plugins: dict[str, Any], ours: str) -> None:
+        super().__init__(plugins)
+        self._ours = ours
+
+    def keys(self) -> KeysView[str]:  # type: ignore[override]
+        config: Any = sys._getframe(1).f_locals.get("backend_config")
+        if not hasattr(config, "device_backend_map"):
+            return super().keys()
+        if self._ours in config.device_backend_map.values():
+            return {self._ours: None}.keys()
+        return {name: None for name in self if name != self._ours.upper()}.keys()
+
+
+def register_once(name: str, create: Callable[[Any, Any], Any]) -> None:
+    from torch.distributed import Backend
+
+    if name.upper() not in Backend._plugins:
+        Backend._plugins = _Plugins(Backend._plugins, name)
+        Backend.register_backend(name, create, extended_api=True, devices=["cpu", "cuda"])
