@@ -41,5 +41,6 @@ def write_units() -> list[Path]:
 
 if __name__ == "__main__":
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        verdicts = list(pool.map(is_clean, [*write_units(), *sorted(ROOT.glob("tests/cpp/**/*.cpp"))]))
+        tests = [ROOT / "tests/stand_in/module.cpp", *sorted(ROOT.glob("tests/cpp/**/*.cpp"))]
+        verdicts = list(pool.map(is_clean, [*write_units(), *tests]))
     sys.exit(0 if all(verdicts) else 1)

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import torch_ext
+from tests import stand_in
 from tests.placements import Placement
 from tests.ranks import _collect, init_group, run_ranks
 
@@ -59,6 +60,9 @@ class Member:
 
 def run_fresh(placement, body, **options):
     """Calls `body(member)` on new processes that have no group yet."""
+
+    if placement.gpus:
+        stand_in.ensure_built()
 
     def main(rank):
         warnings.filterwarnings("ignore", message=".*deprecated")

@@ -19,7 +19,7 @@ class Placement:
     route: str | None = None
     """The route that the tensors must take; None for the CPU's."""
     gpus: str | None = None
-    """A letter for each rank, which names the GPU that its CPU stands in for."""
+    """A letter for each rank, which names the GPU that its stand-in device claims to be."""
     checks: str = "network"
 
     @property
@@ -51,7 +51,7 @@ class Placement:
             creator.usable_cores = lambda *_: self.cores
             torch.set_num_threads(max(1, self.cores // self.size))
         if self.gpus:
-            stand_in.install(self.gpus)
+            return stand_in.install(self.gpus, rank)
         if not self.cuda:
             return torch.device("cpu")
         device = torch.device("cuda", rank % torch.cuda.device_count() if self.route == "nccl" else 0)
@@ -81,6 +81,7 @@ CUDA_NCCL = Placement("cuda-nccl-2", "aa", route="nccl")
 CUDA_STAGED = Placement("cuda-host-2", "aa", route="host")
 CUDA = (CUDA_SHARED, Placement("cuda-shared-3", "aaa", route="shared"), CUDA_NCCL, CUDA_STAGED)
 
+ROUTES = (SHARED, NCCL, STAGED, *CUDA)
 EVERYWHERE = (*ONE_HOST, *HOSTS, *STAND_INS, *CUDA)
 WITH_PEERS = tuple(placement for placement in EVERYWHERE if placement.size > 1)
 

@@ -12,12 +12,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.collectives.forms import FORMS, Call, Case, all_gather_single
 from tests.jobs import on_every_rank
-from tests.placements import NCCL, WITH_PEERS, placed
+from tests.placements import WITH_PEERS, placed
 from tests.reference import assert_same
 
 anywhere = placed(*WITH_PEERS)
-# What NCCL only enqueues, its stand-in runs at once.
-where_calls_do_not_block = placed(*(placement for placement in WITH_PEERS if placement != NCCL))
 
 
 def await_that(condition, what):
@@ -32,7 +30,7 @@ def await_file(path):
     await_that(path.exists, path.name)
 
 
-@where_calls_do_not_block
+@anywhere
 @on_every_rank
 def test_an_async_call_returns_before_the_peers_have_made_theirs(job, tmp_path):
     tensor = job.full(1)
@@ -42,7 +40,8 @@ def test_an_async_call_returns_before_the_peers_have_made_theirs(job, tmp_path):
     if job.rank == 0:
         future = work.get_future()
         assert not work.is_completed()
-        assert job.placement.cuda or not future.done()  # NCCL's future stands for a point in a stream.
+        # NCCL's future stands for a point in a stream.
+        assert job.placement.route == "nccl" or not future.done()
         (tmp_path / "issued").touch()
     assert work.wait(timedelta(seconds=30))
     assert_same(tensor, job.full(job.size))
@@ -99,7 +98,7 @@ def test_a_call_that_needs_a_copy_sees_the_result_of_the_call_before(job):
     assert tensor.tolist() == [job.size**2, job.size] * 4
 
 
-@where_calls_do_not_block
+@anywhere
 @on_every_rank
 def test_a_call_keeps_the_memory_that_its_tensor_had_at_issue(job, tmp_path):
     memory, replacement = job.full(1, 8), job.full(7, 16)
@@ -128,7 +127,7 @@ def test_a_finished_call_keeps_no_tensor_alive(job, kind):
     elif job.rank < 2:
         (dist.send, dist.recv)[job.rank](tensor, 1 - job.rank)
     if kind == "message" and job.placement.route == "nccl":  # There the next collective lets go of it.
-        dist.barrier()
+        tensor.cpu()  # Waits for the message.
         job.check_group()
     del tensor
     await_that(storage.expired, "the tensor's release")

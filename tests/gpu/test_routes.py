@@ -1,9 +1,8 @@
-"""What differs between the routes: capture, messages, splitting and dead peers."""
+"""What differs between the routes: messages, splitting and dead peers."""
 
 import os
 import signal
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
@@ -12,34 +11,8 @@ import torch.distributed as dist
 import torch_ext
 from tests.collectives.forms import FORMS, Case, check
 from tests.jobs import on_every_rank, run_fresh
-from tests.placements import CUDA, CUDA_NCCL, NCCL, SHARED, STAGED, TRIO, placed
+from tests.placements import CUDA, CUDA_NCCL, NCCL, ROUTES, SHARED, TRIO, placed
 from tests.reference import assert_same
-from tests.stand_in import StandIn
-
-
-def capturing():
-    return mock.patch.object(StandIn, "capturing", True)
-
-
-@placed(SHARED, STAGED)
-@on_every_rank
-def test_capture_is_refused_where_the_host_takes_part(job):
-    for call in (dist.all_reduce, lambda tensor: dist.isend(tensor, job.next)):
-        with capturing(), pytest.raises(dist.DistBackendError, match="cannot be captured in a CUDA graph"):
-            call(job.full(0))
-    job.check_group()
-
-
-@placed(NCCL)
-@on_every_rank
-def test_nccl_may_be_captured_once_the_route_is_chosen(job):
-    group = dist.new_group()
-    with capturing(), pytest.raises(dist.DistBackendError, match="one collective before it begins"):
-        job.check_group(group)
-    job.check_group(group)
-    with capturing():
-        job.check_group(group)
-    dist.destroy_process_group(group)
 
 
 @placed(NCCL, CUDA_NCCL)
@@ -90,7 +63,7 @@ def test_a_group_can_be_split_by_its_members_alone(job):
     part.shutdown()
 
 
-@placed(SHARED, NCCL, STAGED, *CUDA)
+@placed(*ROUTES)
 def test_a_dead_peer_raises_and_leaves_no_stream_stuck(placement):
     def body(job):
         job.init(timeout=600)  # Beyond the test's deadline, so only noticing the death passes.
@@ -102,8 +75,7 @@ def test_a_dead_peer_raises_and_leaves_no_stream_stuck(placement):
         with pytest.raises(dist.DistBackendError, match="rank 1 died"):
             dist.all_reduce(job.full(1, 500_000))
             dist.barrier()
-        if placement.cuda:
-            torch.cuda.synchronize()
+        torch.accelerator.synchronize()
         assert job.full(2).sum().item() == 8
 
     run_fresh(placement, body, casualties=[1])

@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 import torch_ext
 from tests.collectives.forms import all_gather_single
 from tests.jobs import on_every_rank, run_fresh
-from tests.placements import CUDA, CUDA_NCCL, CUDA_SHARED, NCCL, SHARED, STAGED, Placement, placed
+from tests.placements import CUDA, CUDA_NCCL, CUDA_SHARED, NCCL, ROUTES, SHARED, Placement, placed
 
-on_every_route = placed(SHARED, NCCL, STAGED, *CUDA)
+on_every_route = placed(*ROUTES)
 
 
 def make_model(job, *middle):
@@ -35,9 +35,7 @@ def train(job, model, share):
 
 def check_ddp(job, model, convert=lambda model: model):
     expected = train(job, copy.deepcopy(model), ...)
-    parallel = DistributedDataParallel(
-        convert(model), device_ids=[job.device] if job.placement.cuda else None
-    )
+    parallel = DistributedDataParallel(convert(model), device_ids=[job.device])
     torch.testing.assert_close(train(job, parallel, job.rank).module.state_dict(), expected.state_dict())
 
 
@@ -74,7 +72,7 @@ def test_fsdp2(job):
 )
 def test_a_two_dimensional_mesh(placement):
     def body(job):
-        job.init(device_id=job.device if placement.cuda else None)  # With a device, the mesh splits groups.
+        job.init(device_id=job.device)  # With a device, the mesh splits groups.
         mesh = init_device_mesh(job.device.type, (2, 2), mesh_dim_names=("replicate", "shard"))
         for group in mesh.get_all_groups():
             job.check_group(group)
@@ -83,7 +81,7 @@ def test_a_two_dimensional_mesh(placement):
     run_fresh(placement, body)
 
 
-@placed(*CUDA)
+@on_every_route
 def test_a_group_with_a_device_id_can_be_split(placement):
     def body(job):
         job.init(device_id=job.device)
