@@ -19,8 +19,8 @@ WARNINGS = ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Wno-missing-field-ini
 def is_clean(source: Path) -> bool:
     flags = [flag for flag in compile_flags() if flag != "-fopenmp"]  # clang-tidy ships without omp.h.
     includes = [f"-I{ROOT / 'csrc'}", f"-I{ROOT}"]
-    # The static analyzer takes many minutes over torch's headers, so it only looks at the engine.
-    checks = [] if source.stem.endswith("-engine") else ["--checks=-clang-analyzer-*"]
+    # The static analyzer takes many minutes over torch's headers, so it only looks at the core.
+    checks = [] if source.stem.endswith("-core") else ["--checks=-clang-analyzer-*"]
     command = ["clang-tidy", "--quiet", *checks, str(source), "--", *flags, *WARNINGS, *includes]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode != 0:

@@ -5,12 +5,15 @@ from typing import Literal
 
 from torch._C import _distributed_c10d as c10d
 
-from torch_ext._backend.gpu import Platform
+from torch_ext._backend.device import DeviceApi
 
-class Roster:
+class Topology:
     def __init__(
         self, name: str, rank: int, global_ranks: list[int], host_of: list[int], host_names: list[str], /
     ) -> None: ...
+
+class ControlBlock:
+    def __init__(self, topology: Topology, descriptor: int, /) -> None: ...
 
 class Options(c10d.Backend.Options):
     def __deepcopy__(self, memo: object) -> Options: ...
@@ -18,16 +21,16 @@ class Options(c10d.Backend.Options):
 class Backend(c10d.Backend):
     def __init__(
         self,
-        roster: Roster,
-        descriptor: int,
+        control: ControlBlock,
+        gloo: c10d.Backend | None,
         timeout: timedelta,
         cores: int,
         job_ranks: int,
         checks: int,
-        platform: Platform,
-        cpu_is_gpu: bool,
+        gpu_route: str,
+        device_api: DeviceApi,
+        nccl_options: c10d.Backend.Options | None,
     ) -> None: ...
-    def _connect(self, gloo: c10d.Backend, /) -> None: ...
     def _has_left(self, rank: int, /) -> bool: ...
     def _recent_operations(
         self,
@@ -46,9 +49,10 @@ class Backend(c10d.Backend):
 class NullBackend(c10d.Backend):
     def __init__(self, rank: int, size: int, /) -> None: ...
 
-def create_segment(seats: int, /) -> int: ...
+def create_segment(local_size: int, /) -> int: ...
 def vector_width() -> str: ...
 def set_inside_trace(inside: bool, /) -> bool: ...
+def order_callbacks_of(future_class: type, /) -> None: ...
 def watch_sigint() -> None: ...
 def prepare_for_exit() -> None: ...
 def shut_out_other_threads() -> None: ...

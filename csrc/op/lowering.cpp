@@ -1,11 +1,12 @@
 #include "op/lowering.h"
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/MemoryOverlap.h>
 
 #include <cmath>
 #include <limits>
 #include <utility>
+
+#include "op/overlap.h"
 
 namespace myext {
 
@@ -32,7 +33,7 @@ uint64_t transfer_hash(int from, int to, int64_t count) { return mix(mix(mix(0, 
 
 }  // namespace
 
-Lowering::Lowering(const Roster& roster, Kind kind) : roster_(roster) {
+Lowering::Lowering(const Topology& topology, Kind kind) : topology_(topology) {
   op_.signature.kind = kind;
   op_.signature.traced = inside_trace ? 1 : 0;
 }
@@ -45,39 +46,34 @@ void Lowering::require_pairs(size_t outputs, size_t inputs) const {
   if (outputs != inputs) reject(c10::str("the lists have ", outputs, " outputs for ", inputs, " inputs"));
 }
 
-void Lowering::set_reduction(const c10d::ReduceOp& reduce_op) {
-  // The same order as c10d's, after kNone.
-  static_assert(static_cast<int>(ReduceKind::kAvg) == c10d::ReduceOp::AVG + 1 &&
-                static_cast<int>(ReduceKind::kMax) == c10d::ReduceOp::MAX + 1 &&
-                static_cast<int>(ReduceKind::kPremulSum) == c10d::ReduceOp::PREMUL_SUM + 1);
-  if (reduce_op.op_ > c10d::ReduceOp::PREMUL_SUM) reject("unknown reduce op");
-  op_.signature.reduce = static_cast<ReduceKind>(reduce_op.op_ + 1);
-  if (reduce_op.op_ != c10d::ReduceOp::PREMUL_SUM) return;
-  const auto* factor = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(reduce_op.supplement_.get());
-  if (factor == nullptr) reject("PREMUL_SUM has no factor");
-  op_.signature.factor =
-      factor->tensor_factor.defined() ? factor->tensor_factor.item<double>() : factor->double_factor;
+void Lowering::set_waiting(bool blocking, Duration timeout) {
+  op_.blocking = blocking;
+  if (timeout > Duration::zero()) op_.timeout = timeout;
+}
+
+void Lowering::set_reduction(ReduceKind reduce, double factor) {
+  op_.signature.reduce = reduce;
   // The bfloat16 kernel relies on NaNs having no low bits.
-  if (std::isnan(op_.signature.factor)) op_.signature.factor = std::numeric_limits<double>::quiet_NaN();
+  op_.signature.factor = std::isnan(factor) ? std::numeric_limits<double>::quiet_NaN() : factor;
 }
 
 void Lowering::set_root(int64_t root, const char* role) {
-  if (root < 0 || root >= roster_.size()) {
-    reject(c10::str("the ", role, " rank ", root, " is outside ", roster_.title(), ", whose size is ",
-                    roster_.size()));
+  if (root < 0 || root >= topology_.size()) {
+    reject(c10::str("the ", role, " rank ", root, " is outside ", topology_.title(), ", whose size is ",
+                    topology_.size()));
   }
   op_.signature.root = static_cast<int32_t>(root);
 }
 
 // Whether this rank holds the side that has a piece for each rank.
 bool Lowering::has_list() const {
-  return op_.signature.root == kNoRank || op_.signature.root == roster_.rank();
+  return op_.signature.root == kNoRank || op_.signature.root == topology_.rank();
 }
 
 Side Lowering::listed(const Tensors& tensors, const char* role) const {
-  if (std::cmp_not_equal(tensors.size(), roster_.size())) {
+  if (std::cmp_not_equal(tensors.size(), topology_.size())) {
     reject(c10::str("the ", role, " list has length ", tensors.size(), ", but the group's size is ",
-                    roster_.size()));
+                    topology_.size()));
   }
   Side side;
   for (const at::Tensor& tensor : tensors) {
@@ -96,8 +92,8 @@ Side Lowering::listed_at_root(const TensorLists& lists, const at::Tensor& own, c
   }
   // With a root, the other ranks cannot know uneven sizes.
   const bool may_be_uneven = op_.signature.root == kNoRank;
-  for (int rank = 0; rank < roster_.size() && std::cmp_equal(tensors.size(), roster_.size()); ++rank) {
-    if (tensors[rank].numel() != own.numel() && (rank == roster_.rank() || !may_be_uneven)) {
+  for (int rank = 0; rank < topology_.size() && std::cmp_equal(tensors.size(), topology_.size()); ++rank) {
+    if (tensors[rank].numel() != own.numel() && (rank == topology_.rank() || !may_be_uneven)) {
       reject(c10::str("tensor ", rank, " of the ", role, " list has size ", tensors[rank].sizes(),
                       ", but this rank's tensor has size ", own.sizes()));
     }
@@ -107,12 +103,12 @@ Side Lowering::listed_at_root(const TensorLists& lists, const at::Tensor& own, c
 
 Side Lowering::stacked(const at::Tensor& tensor, const at::Tensor& piece, const char* role) const {
   if (!has_list()) return {};
-  if (tensor.numel() != piece.numel() * roster_.size()) {
-    reject(c10::str("the ", role, " has size ", tensor.sizes(), ", but must hold ", roster_.size(),
+  if (tensor.numel() != piece.numel() * topology_.size()) {
+    reject(c10::str("the ", role, " has size ", tensor.sizes(), ", but must hold ", topology_.size(),
                     " tensors of size ", piece.sizes()));
   }
   Side side = whole(tensor);
-  side.counts.assign(roster_.size(), piece.numel());
+  side.counts.assign(topology_.size(), piece.numel());
   return side;
 }
 
@@ -120,18 +116,18 @@ Side Lowering::split(const at::Tensor& tensor, c10::IntArrayRef splits, const ch
   const int64_t rows = tensor.dim() == 0 ? 1 : tensor.size(0);
   Side side = whole(tensor);
   if (splits.empty()) {
-    if (rows % roster_.size() != 0) {
+    if (rows % topology_.size() != 0) {
       reject(c10::str("the ", role, " has size ", tensor.sizes(),
-                      ", whose first dimension does not split into ", roster_.size(), " equal parts"));
+                      ", whose first dimension does not split into ", topology_.size(), " equal parts"));
     }
-    side.counts.assign(roster_.size(), tensor.numel() / roster_.size());
+    side.counts.assign(topology_.size(), tensor.numel() / topology_.size());
     return side;
   }
   side.counts.assign(splits.begin(), splits.end());
-  if (std::cmp_not_equal(splits.size(), roster_.size()) ||
+  if (std::cmp_not_equal(splits.size(), topology_.size()) ||
       std::ranges::any_of(splits, [&](int64_t size) { return size < 0 || size > rows; }) ||
       side.total() != rows) {
-    reject(c10::str("the ", role, " split sizes ", splits, " must be ", roster_.size(),
+    reject(c10::str("the ", role, " split sizes ", splits, " must be ", topology_.size(),
                     " non-negative numbers that add up to ", rows, ", the size of its first dimension"));
   }
   for (int64_t& count : side.counts) count *= rows == 0 ? 0 : tensor.numel() / rows;
@@ -139,7 +135,7 @@ Side Lowering::split(const at::Tensor& tensor, c10::IntArrayRef splits, const ch
 }
 
 Lowering& Lowering::in_place(const at::Tensor& tensor) {
-  const bool is_root = op_.signature.root == roster_.rank();
+  const bool is_root = op_.signature.root == topology_.rank();
   if (op_.signature.kind == Kind::kBroadcast) {
     return add(is_root ? Part{whole(tensor), {}} : Part{{}, whole(tensor)});
   }
@@ -157,7 +153,8 @@ Lowering& Lowering::sparse(const at::Tensor& tensor) {
   return add({whole(tensor), whole(tensor)});
 }
 
-Lowering& Lowering::message(const at::Tensor& tensor, std::optional<int64_t> peer) {
+Lowering& Lowering::message(const at::Tensor& tensor, std::optional<int64_t> peer, int tag) {
+  op_.tag = tag;
   const bool sending = op_.signature.kind == Kind::kSend;
   if (peer) set_root(*peer, sending ? "destination" : "source");
   return add(sending ? Part{whole(tensor), {}} : Part{{}, whole(tensor)});
@@ -204,8 +201,7 @@ void Lowering::check_tensor(const at::Tensor& tensor, const at::Tensor& first, b
   if (tensor.storage().nbytes() < storage_needed(tensor)) {
     reject(c10::str("the storage of a tensor of size ", tensor.sizes(), " has been freed or shrunk"));
   }
-  if (written && !tensor.is_contiguous() && tensor.numel() != 0 &&
-      at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
+  if (written && !tensor.is_contiguous() && overlaps_itself(tensor.sizes(), tensor.strides())) {
     reject(c10::str("cannot write to a tensor whose elements share memory (size ", tensor.sizes(),
                     ", strides ", tensor.strides(), "); clone it first"));
   }
@@ -230,7 +226,7 @@ Lowering& Lowering::add(Part&& part) {
 
 void Lowering::sign(const Part& part) {
   Signature& signature = op_.signature;
-  const int me = roster_.rank();
+  const int me = topology_.rank();
   const at::Tensor& first = part.any_tensor();
   for (const Side* side : {&part.in, &part.out}) {
     for (int64_t count : side->counts) {
@@ -242,7 +238,7 @@ void Lowering::sign(const Part& part) {
       reject(c10::str("the split sizes have this rank send itself ", part.in.counts[me],
                       " elements, but expect ", part.out.counts[me]));
     }
-    for (int rank = 0; rank < roster_.size(); ++rank) {
+    for (int rank = 0; rank < topology_.size(); ++rank) {
       signature.balance +=
           transfer_hash(me, rank, part.in.counts[rank]) - transfer_hash(rank, me, part.out.counts[rank]);
     }

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Types.hpp>
-
-#include "core/roster.h"
+#include "common/topology.h"
 #include "op/op.h"
 
 namespace myext {
@@ -14,14 +12,12 @@ using TensorLists = std::vector<Tensors>;
 // Each method that takes tensors adds a part.
 class Lowering {
  public:
-  template <class Options>
-  Lowering(const Roster& roster, Kind kind, const Options& options) : Lowering(roster, kind) {
-    if (options.timeout > Duration::zero()) op_.timeout = options.timeout;
-    op_.blocking = !options.asyncOp;
-    if constexpr (requires { options.reduceOp; }) set_reduction(options.reduceOp);
-    if constexpr (requires { options.rootRank; }) set_root(options.rootRank, "root");
-  }
-  Lowering(const Roster& roster, Kind kind);
+  Lowering(const Topology& topology, Kind kind);
+
+  // These come before the tensors. A timeout of zero or less stands for the group's.
+  void set_waiting(bool blocking, Duration timeout);
+  void set_reduction(ReduceKind reduce, double factor = 1);
+  void set_root(int64_t root, const char* role = "root");
 
   // c10d passes a list where it means one.
   template <class T>
@@ -33,7 +29,7 @@ class Lowering {
 
   Lowering& in_place(const at::Tensor& tensor);  // all_reduce, reduce and broadcast.
   Lowering& sparse(const at::Tensor& tensor);
-  Lowering& message(const at::Tensor& tensor, std::optional<int64_t> peer);
+  Lowering& message(const at::Tensor& tensor, std::optional<int64_t> peer, int tag);
   // The first of each pair takes a tensor per rank, and the second one tensor for all.
   Lowering& gather(const TensorLists& outputs, const at::Tensor& input);
   Lowering& gather(const at::Tensor& output, const at::Tensor& input);
@@ -51,8 +47,6 @@ class Lowering {
 
  private:
   bool has_list() const;
-  void set_reduction(const c10d::ReduceOp& reduce_op);
-  void set_root(int64_t root, const char* role);
   Side listed(const Tensors& tensors, const char* role) const;
   Side listed_at_root(const TensorLists& lists, const at::Tensor& own, const char* role) const;
   Side stacked(const at::Tensor& tensor, const at::Tensor& piece, const char* role) const;
@@ -61,7 +55,7 @@ class Lowering {
   void check_tensor(const at::Tensor& tensor, const at::Tensor& first, bool written) const;
   void sign(const Part& part);
 
-  const Roster& roster_;
+  const Topology& topology_;
   Op op_;
 };
 

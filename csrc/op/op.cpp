@@ -65,8 +65,8 @@ bool Side::is_even() const { return std::ranges::adjacent_find(counts, std::not_
 
 int64_t Side::total() const { return std::accumulate(counts.begin(), counts.end(), int64_t{0}); }
 
-Call Op::call() const {
-  return {signature, [this] { return details_of(*this); }};
+Call Op::call(uint64_t sequence) const {
+  return {signature, sequence, [this] { return details_of(*this); }};
 }
 
 uint64_t Op::bytes() const {
@@ -85,13 +85,15 @@ std::vector<at::Tensor> Op::results() const {
   return outputs.empty() && signature.kind != Kind::kGather ? tensors_of(*this, &Part::in) : outputs;
 }
 
-cpu::Step StepBuilder::build(const Signature& signature, const Part& part, int ranks, const double* factors) {
+algorithms::Step StepBuilder::build(const Signature& signature, const Part& part, int ranks,
+                                    const double* factors) {
   cut(part.out, true, outputs_);  // First, since it may move the data of a tensor that is on both sides.
   cut(part.in, false, inputs_);
-  const cpu::Reduction reduction{.kind = signature.reduce,
-                                 .dtype = part.any_tensor().scalar_type(),
-                                 .weights = signature.reduce == ReduceKind::kPremulSum ? factors : nullptr,
-                                 .divisor = signature.reduce == ReduceKind::kAvg ? ranks : 1.0};
+  const kernels::Reduction reduction{
+      .kind = signature.reduce,
+      .dtype = part.any_tensor().scalar_type(),
+      .weights = signature.reduce == ReduceKind::kPremulSum ? factors : nullptr,
+      .divisor = signature.reduce == ReduceKind::kAvg ? ranks : 1.0};
   return {signature.kind, signature.root, reduction, inputs_, outputs_};
 }
 

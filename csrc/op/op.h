@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "core/bytes.h"
-#include "core/clock.h"
-#include "core/signature.h"
-#include "cpu/collectives.h"
+#include "algorithms/collectives.h"
+#include "common/bytes.h"
+#include "common/clock.h"
+#include "common/signature.h"
 
 namespace myext {
 
@@ -31,6 +31,9 @@ struct Part {
   Side in;
   Side out;
 
+  bool is_in_place() const {
+    return in.counts.size() == 1 && out.counts.size() == 1 && in.tensors[0].is_same(out.tensors[0]);
+  }
   const at::Tensor& any_tensor() const { return (in.empty() ? out : in).tensors.front(); }
 };
 
@@ -41,9 +44,10 @@ struct Op {
   c10::Device device = c10::kCPU;
   std::optional<Duration> timeout;
   bool blocking = false;
+  int tag = 0;  // Of a message.
 
   // Refers to this object.
-  Call call() const;
+  Call call(uint64_t sequence) const;
   // The larger of this rank's input and output.
   uint64_t bytes() const;
   std::vector<at::Tensor> inputs() const;
@@ -55,7 +59,7 @@ struct Op {
 class StepBuilder {
  public:
   // The step is valid until the next call. `factors` are those of PREMUL_SUM.
-  cpu::Step build(const Signature& signature, const Part& part, int ranks, const double* factors);
+  algorithms::Step build(const Signature& signature, const Part& part, int ranks, const double* factors);
 
  private:
   std::vector<Bytes> inputs_;

@@ -27,21 +27,20 @@ void visit_extents(const Side& side, size_t part, int rank, const Visit& visit) 
   }
 }
 
-bool is_in_place(const Part& part) {
-  return part.in.counts.size() == 1 && part.out.counts.size() == 1 &&
-         part.in.tensors[0].is_same(part.out.tensors[0]);
+// ATen can neither copy nor fill every dtype that we can move, but it can integers of the same width.
+DType plain_dtype(const at::Tensor& tensor) {
+  const int64_t width = tensor.element_size();
+  if (width > 2) return tensor.scalar_type();
+  return width == 1 ? at::kByte : at::kShort;
 }
 
-// ATen cannot copy every dtype that we can move, but it can copy integers of the same width.
 void copy_elements(const at::Tensor& to, const at::Tensor& from) {
   const PlainTensorOps plain;
-  const bool lazy = to.is_conj() || to.is_neg() || from.is_conj() || from.is_neg();
-  const int64_t width = to.element_size();
-  if (lazy || width > 2) {
+  const DType dtype = plain_dtype(to);
+  if (dtype == to.scalar_type() || to.is_conj() || to.is_neg() || from.is_conj() || from.is_neg()) {
     to.copy_(from);
   } else {
-    const at::ScalarType integer = width == 1 ? at::kByte : at::kShort;
-    to.view(integer).copy_(from.view(integer));
+    to.view(dtype).copy_(from.view(dtype));
   }
 }
 
@@ -52,17 +51,6 @@ PlainTensorOps::PlainTensorOps()
              c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                  c10::DispatchKeySet({c10::DispatchKey::Python, c10::DispatchKey::PythonTLSSnapshot})) {}
 
-void hold_memory(Op& op) {
-  if (op.signature.kind == Kind::kSparseAllReduce) return;  // Its result replaces the tensor's memory.
-  const PlainTensorOps plain;
-  for (Part& part : op.parts) {
-    const bool in_place = is_in_place(part);
-    for (at::Tensor& tensor : part.in.tensors) tensor = tensor.variable_data();
-    for (at::Tensor& tensor : part.out.tensors)
-      tensor = in_place ? part.in.tensors[0] : tensor.variable_data();
-  }
-}
-
 Staging::Staging(Op& op, c10::Device device, Aliasing aliasing, int rank) : device_(device) {
   for (Part& part : op.parts) stage(part);
   separate(op, aliasing, rank);
@@ -71,14 +59,18 @@ Staging::Staging(Op& op, c10::Device device, Aliasing aliasing, int rank) : devi
 at::Tensor Staging::scratch_like(const at::Tensor& tensor) const {
   const PlainTensorOps plain;
   const bool pinned = device_.is_cpu() && !tensor.is_cpu();
-  return at::empty(tensor.sizes(), tensor.options().device(device_).pinned_memory(pinned));
+  // With deterministic algorithms on, ATen fills what it allocates.
+  const DType dtype = plain_dtype(tensor);
+  const at::Tensor scratch =
+      at::empty(tensor.sizes(), at::dtype(dtype).device(device_).pinned_memory(pinned));
+  return dtype == tensor.scalar_type() ? scratch : scratch.view(tensor.scalar_type());
 }
 
 void Staging::stage(Part& part) {
   const auto usable = [&](const at::Tensor& tensor) {
     return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() && tensor.device() == device_;
   };
-  const bool in_place = is_in_place(part);
+  const bool in_place = part.is_in_place();
   for (at::Tensor& tensor : part.in.tensors) {
     if (usable(tensor)) continue;
     at::Tensor copy = scratch_like(tensor);
@@ -93,7 +85,8 @@ void Staging::stage(Part& part) {
 }
 
 void Staging::separate(Op& op, Aliasing aliasing, int rank) {
-  if (op.parts.size() == 1 && (is_in_place(op.parts[0]) || op.parts[0].in.empty() || op.parts[0].out.empty()))
+  if (op.parts.size() == 1 &&
+      (op.parts[0].is_in_place() || op.parts[0].in.empty() || op.parts[0].out.empty()))
     return;
   c10::SmallVector<Extent, 16> outputs;
   for (size_t part = 0; part < op.parts.size(); ++part) {

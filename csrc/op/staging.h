@@ -19,11 +19,7 @@ class PlainTensorOps {
   c10::impl::ForceDispatchKeyGuard guard_;
 };
 
-// Swaps an Op's tensors for aliases, so that it keeps their memory even if the user rebinds them
-// (`tensor.data = other`) while it is pending.
-void hold_memory(Op& op);
-
-// Which overlaps between an input and an output an engine copes with.
+// Which overlaps between an input and an output an algorithm copes with.
 enum class Aliasing : uint8_t {
   kSameStart,  // Any piece of output may begin where a piece of input does.
   kOwnPiece,   // Only this rank's own pieces may.

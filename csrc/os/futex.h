@@ -10,7 +10,7 @@
 #include <cstdint>
 #include <ctime>
 
-#include "core/clock.h"
+#include "common/clock.h"
 
 namespace myext::os {
 

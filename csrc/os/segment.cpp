@@ -16,11 +16,11 @@ namespace {
   throw std::system_error(error, std::generic_category(), what);
 }
 
-struct flock seat_lock(int seat, short type) {
+struct flock rank_lock(int local_rank, short type) {
   struct flock lock{};
   lock.l_type = type;
   lock.l_whence = SEEK_SET;
-  lock.l_start = seat;
+  lock.l_start = local_rank;
   lock.l_len = 1;
   return lock;
 }
@@ -54,21 +54,21 @@ Segment::~Segment() {
   close(descriptor_);
 }
 
-void Segment::occupy(int seat) const {
-  struct flock lock = seat_lock(seat, F_WRLCK);
+void Segment::lock(int local_rank) const {
+  struct flock lock = rank_lock(local_rank, F_WRLCK);
   if (fcntl(descriptor_, F_SETLK, &lock) != 0) {
     throw std::system_error(errno, std::generic_category(), "cannot lock shared memory");
   }
 }
 
-void Segment::vacate(int seat) const {
-  struct flock lock = seat_lock(seat, F_UNLCK);
+void Segment::unlock(int local_rank) const {
+  struct flock lock = rank_lock(local_rank, F_UNLCK);
   fcntl(descriptor_, F_SETLK, &lock);
 }
 
-bool Segment::is_occupied(int seat) const {
+bool Segment::is_locked(int local_rank) const {
   // Unlike F_GETLK, this query also sees the locks of this process, so threads can stand in for ranks.
-  struct flock lock = seat_lock(seat, F_WRLCK);
+  struct flock lock = rank_lock(local_rank, F_WRLCK);
   return fcntl(descriptor_, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 

@@ -22,9 +22,9 @@ class Segment {
 
   std::byte* data() const { return data_; }
 
-  void occupy(int seat) const;
-  void vacate(int seat) const;
-  bool is_occupied(int seat) const;
+  void lock(int local_rank) const;
+  void unlock(int local_rank) const;
+  bool is_locked(int local_rank) const;
 
  private:
   int descriptor_;

@@ -9,7 +9,7 @@
 #include <thread>
 #include <utility>
 
-#include "core/clock.h"
+#include "common/clock.h"
 
 namespace myext::os {
 

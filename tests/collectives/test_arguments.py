@@ -103,9 +103,9 @@ def test_an_op_that_the_dtype_cannot_do_is_refused(job):
 
 
 def test_a_host_takes_256_ranks_and_no_more():
-    def roster(host_of):
-        return loader.load().Roster("default", 0, list(range(len(host_of))), host_of, ["a", "b"])
+    def topology(host_of):
+        return loader.load().Topology("default", 0, list(range(len(host_of))), host_of, ["a", "b"])
 
-    roster([0] * 256 + [1] * 256)
+    topology([0] * 256 + [1] * 256)
     with pytest.raises(ValueError, match="257 ranks on host b; the limit is 256"):
-        roster([0] * 256 + [1] * 257)
+        topology([0] * 256 + [1] * 257)

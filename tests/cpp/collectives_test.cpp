@@ -11,7 +11,7 @@ struct Plan {
 
 Plan plan(Kind kind, const Rank& self, int root, size_t count) {
   const int me = self.rank;
-  const bool has_list = root == cpu::kEveryone || root == me;
+  const bool has_list = root == algorithms::kEveryone || root == me;
   const auto uneven = [&](int turn) { return turn % 3 == 2 ? 0 : count / (1 + turn % 3); };
   const auto piece = [&](int from, int to, size_t length) { return values_of(length, 1 + from * 16 + to); };
   const auto each = [&](const auto& make) {
@@ -68,7 +68,7 @@ void check_collectives(Rank& self, const std::vector<size_t>& counts) {
   int turn = 0;
   for (size_t count : counts) {
     for (Kind kind : {kAllReduce, kReduceScatter, kAllGather, kAllToAll}) {
-      check_collective(self, kind, cpu::kEveryone, count);
+      check_collective(self, kind, algorithms::kEveryone, count);
     }
     for (Kind kind : {kReduce, kBroadcast, kGather, kScatter}) {
       check_collective(self, kind, turn++ / 3 % self.size, count);
@@ -76,7 +76,7 @@ void check_collectives(Rank& self, const std::vector<size_t>& counts) {
   }
 }
 
-void check_tuning(const cpu::Tuning& tuning) {
+void check_tuning(const algorithms::Tuning& tuning) {
   const size_t chunk = tuning.chunk / sizeof(uint32_t);
   for (int size : {1, 2, 3, 5}) {
     Host(size, tuning).run([&](Rank& self) {
@@ -87,20 +87,19 @@ void check_tuning(const cpu::Tuning& tuning) {
 
 TEST(collectives_with_chunks_that_stay_in_cache) { check_tuning(kHostTuning); }
 
-TEST(collectives_with_costly_rounds) { check_tuning(cpu::Tuning::for_costly_rounds(512 * kKiB)); }
+TEST(collectives_with_costly_rounds) { check_tuning(algorithms::Tuning::for_costly_rounds(512 * kKiB)); }
 
-TEST(collectives_with_the_tuning_of_a_device) { check_tuning(cpu::Tuning::for_device(64 * kKiB)); }
+TEST(collectives_with_the_tuning_of_a_device) { check_tuning(algorithms::Tuning::for_device(64 * kKiB)); }
 
 // Tiny chunks put every size near a boundary, and make thousands of rounds.
 TEST(collectives_of_every_size_with_every_way_to_wait) {
-  const std::array spins{shm::Spin::none(), shm::Spin::crowded(), shm::Spin::foreground(),
-                         shm::Spin::background()};
+  const std::array spins{Spin::none(), Spin::crowded(), Spin::foreground(), Spin::background()};
   for (int size : {2, 3, 5}) {
     std::vector<size_t> counts;
     for (size_t count = 0; count < 300; count += size) counts.push_back(count);
     Host(size, {.capacity = 512, .chunk = 256, .pipeline_chunk = 64, .direct_limit = 256})
         .run([&](Rank& self) {
-          self.patience.spin = spins[self.rank % spins.size()];
+          self.policy.spin = spins[self.rank % spins.size()];
           check_collectives(self, counts);
         });
   }
@@ -111,19 +110,20 @@ TEST(a_rank_does_not_spin_for_a_peer_on_its_own_core) {
   CPU_ZERO(&one_core);
   CPU_SET(sched_getcpu(), &one_core);
   CHECK(sched_setaffinity(0, sizeof(one_core), &one_core) == 0);
-  constexpr shm::Spin kUsual = shm::Spin::foreground();
+  constexpr Spin kUsual = Spin::foreground();
   Host(2).run([&](Rank& self) {
     if (self.rank == 1) return;
-    CHECK(self.health.spin_for(1, kUsual).busy == kUsual.busy);  // It has not run anywhere yet.
+    CHECK(SpinPolicy(self.layout, self.rank).for_peer(1, kUsual).busy ==
+          kUsual.busy);  // It has not run anywhere yet.
   });
   Host(2).run([&](Rank& self) {
     self.barrier();
-    CHECK(self.health.spin_for(1 - self.rank, kUsual).busy == 0us);
+    CHECK(SpinPolicy(self.layout, self.rank).for_peer(1 - self.rank, kUsual).busy == 0us);
   });
 }
 
 TEST(collectives_with_several_threads_per_rank) {
-  Host(3, cpu::Tuning::for_costly_rounds(shm::Layout::kSlotBytes)).run([](Rank& self) {
+  Host(3, algorithms::Tuning::for_costly_rounds(Layout::kSlotBytes)).run([](Rank& self) {
     self.slots.use_threads(2 + self.rank);
     check_collectives(self, {32'769, 300'001});
   });
@@ -136,7 +136,7 @@ TEST(collectives_on_many_ranks) {
       self.all_reduce(values);
       CHECK(values == Values(count, self.size * (self.size - 1) / 2));
     }
-    check_collective(self, Kind::kAllToAll, cpu::kEveryone, 5);
+    check_collective(self, Kind::kAllToAll, algorithms::kEveryone, 5);
   });
 }
 

@@ -22,10 +22,20 @@ TEST(transfers_that_do_not_pair_up_are_a_mismatch) {
   });
 }
 
+TEST(calls_from_different_code_are_a_mismatch_only_if_a_race_may_have_paired_them) {
+  Host(3).run([](Rank& self) {
+    Signature signature{.kind = Kind::kBarrier, .origin = self.rank == 1 ? 7U : 0U};
+    self.run(signature);
+    signature.contested = self.rank == 2 ? 1 : 0;
+    check_fails(Cause::kMismatch, "rank 1:     barrier, in the callback at line 7",
+                [&] { self.run(signature); });
+  });
+}
+
 TEST(a_timeout_names_the_rank_that_is_missing) {
   Host(3).run([](Rank& self) {
     self.barrier();
-    self.patience.timeout = self.rank == 0 ? 500ms : 60s;
+    self.policy.timeout = self.rank == 0 ? 500ms : 60s;
     if (self.rank == 1) return;
     check_fails(Cause::kTimeout, "rank 1 did not arrive", [&] { self.barrier(); });
   });
@@ -47,8 +57,8 @@ TEST(a_rank_that_leaves_after_its_last_collective_harms_nobody) {
     Host(3).run([](Rank& self) {
       Values values(20'000, 1);
       self.all_reduce(values);
-      self.health.leave();
-      self.health.check_members();
+      self.liveness.leave();
+      self.detector.check_members();
       CHECK(values == Values(20'000, 3));
     });
   }
@@ -59,7 +69,7 @@ TEST(ranks_that_fail_at_once_each_get_a_whole_message) {
     Host(4).run([](Rank& self) {
       self.barrier();
       check_fails(Cause::kAborted, "gave up in group \"default\" (ranks 0-3)", [&] {
-        if (self.rank != 0) throw self.health.fail(abandonment(self.roster, "gave up"));
+        if (self.rank != 0) throw self.failure.record(abandonment(self.topology, "gave up"));
         self.barrier();
       });
     });

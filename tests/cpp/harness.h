@@ -24,6 +24,9 @@ inline std::map<std::string, std::function<void()>>& tests() {
 // What this thread is checking, for a failure's report.
 inline thread_local std::string context;
 
+// From then on no wait looks around by itself, so one that is not woken hangs, and the test is ended.
+void forbid_lost_wake_ups();
+
 [[noreturn]] inline void fail(const char* file, int line, const char* condition) {
   std::fprintf(stderr, "%s:%d: failed: %s\n%s\n", file, line, condition, context.c_str());
   std::_Exit(1);

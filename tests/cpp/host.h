@@ -6,18 +6,19 @@
 #include <thread>
 #include <vector>
 
-#include "cpu/collectives.h"
-#include "cpu/host_slots.h"
+#include "algorithms/collectives.h"
+#include "algorithms/host_slots.h"
+#include "control/control_block.h"
 #include "harness.h"
-#include "shm/mailbox.h"
+#include "p2p/progress_engine.h"
 
 // A host whose ranks are threads, so that ThreadSanitizer sees both sides of the shared memory.
 namespace myext::testing {
 
 using Values = std::vector<uint32_t>;
 
-inline constexpr cpu::Tuning kHostTuning = cpu::Tuning::for_host(shm::Layout::kSlotBytes);
-inline constexpr shm::Patience kPatient{.timeout = 60s};
+inline constexpr algorithms::Tuning kHostTuning = algorithms::Tuning::for_host(Layout::kSlotBytes);
+inline constexpr WaitPolicy kLongWait{.timeout = 60s};
 
 inline Values values_of(size_t count, uint32_t key) {
   Values values(count);
@@ -32,30 +33,28 @@ inline void on_threads(int tasks, const std::function<void(int)>& body) {
   for (int task = 0; task < tasks; ++task) threads.emplace_back(body, task);
 }
 
-inline Roster roster_of(int rank, int size) {
+inline Topology topology_of(int rank, int size) {
   std::vector<int> ranks(size);
   std::iota(ranks.begin(), ranks.end(), 0);
   return {"default", rank, ranks, std::vector<int>(size), {"here"}};
 }
 
-struct Rank {
-  Rank(int rank, int size, const os::Segment& segment, const cpu::Tuning& tuning)
-      : rank(rank),
+struct Rank : ControlBlock {
+  Rank(int rank, int size, const std::shared_ptr<os::Segment>& memory, const algorithms::Tuning& tuning)
+      : ControlBlock(topology_of(rank, size), memory),
+        rank(rank),
         size(size),
-        roster(roster_of(rank, size)),
-        health(roster, segment),
-        rounds(health),
-        slots(rounds, health, tuning, on_threads),
-        mailbox(health) {}
+        rounds(topology, layout, failure, detector),
+        slots(rounds, topology, layout.slots(), tuning, on_threads),
+        messages(topology, layout, failure, liveness, detector) {}
 
-  // As the binding runs a collective. Without a step it is only compared, like a barrier.
-  void run(const Signature& signature, const cpu::Step& step = {}) {
-    const Call call{signature, nullptr};
-    health.enter(signature);
-    rounds.begin(call, patience);
-    if (step.kind != Kind::kNone) cpu::run(slots, step);
+  // As a transport runs a collective. Without a step it is only compared, like a barrier.
+  void run(const Signature& signature, const algorithms::Step& step = {}) {
+    const Call call{signature, progress.enter(signature), nullptr};
+    rounds.begin(call, policy);
+    if (step.kind != Kind::kNone) algorithms::run(slots, step);
     rounds.settle();
-    health.finish();
+    progress.finish();
   }
 
   void barrier() { run({.kind = Kind::kBarrier}); }
@@ -66,23 +65,22 @@ struct Rank {
          .reduce = ReduceKind::kSum,
          .dtype = DType::UInt32,
          .count = values.size()},
-        {Kind::kAllReduce, cpu::kEveryone, {ReduceKind::kSum, DType::UInt32}, pieces, pieces});
+        {Kind::kAllReduce, algorithms::kEveryone, {ReduceKind::kSum, DType::UInt32}, pieces, pieces});
   }
 
   const int rank;
   const int size;
-  const Roster roster;
-  shm::Health health;
-  shm::Rounds rounds;
-  cpu::HostSlots slots;
-  shm::Mailbox mailbox;
-  shm::Patience patience = kPatient;
+  Rounds rounds;
+  algorithms::HostSlots slots;
+  p2p::ProgressEngine messages;
+  WaitPolicy policy = kLongWait;
 };
 
 class Host {
  public:
-  explicit Host(int size, const cpu::Tuning& tuning = kHostTuning)
-      : segment_(os::Segment::create_file(shm::Layout::bytes_for(size)), shm::Layout::bytes_for(size)) {
+  explicit Host(int size, const algorithms::Tuning& tuning = kHostTuning)
+      : segment_(std::make_shared<os::Segment>(os::Segment::create_file(Layout::bytes_for(size)),
+                                               Layout::bytes_for(size))) {
     for (int rank = 0; rank < size; ++rank) ranks_.emplace_back(rank, size, segment_, tuning);
   }
 
@@ -90,10 +88,10 @@ class Host {
     on_threads(static_cast<int>(ranks_.size()), [&](int rank) { body(ranks_[rank]); });
   }
   // What the kernel does when the rank's process ends.
-  void kill(const Rank& rank) { segment_.vacate(rank.rank); }
+  void kill(const Rank& rank) { segment_->unlock(rank.rank); }
 
  private:
-  os::Segment segment_;
+  std::shared_ptr<os::Segment> segment_;
   std::deque<Rank> ranks_;
 };
 

@@ -8,9 +8,9 @@
 #include <random>
 #include <vector>
 
-#include "core/bytes.h"
-#include "cpu/lanes.h"
+#include "common/bytes.h"
 #include "harness.h"
+#include "kernels/lanes.h"
 
 namespace myext::testing {
 namespace {
@@ -37,7 +37,7 @@ Wide real_step(ReduceKind kind, Wide a, Wide b) {
 
 // These tell whether element `index` of `out` is right.
 template <class T, class Wide>
-bool check_real(const cpu::Reduction& reduction, const std::vector<Buffer>& sources, const Buffer& out,
+bool check_real(const kernels::Reduction& reduction, const std::vector<Buffer>& sources, const Buffer& out,
                 size_t index) {
   Wide total = 0;
   for (size_t source = 0; source < sources.size(); ++source) {
@@ -53,7 +53,7 @@ bool check_real(const cpu::Reduction& reduction, const std::vector<Buffer>& sour
 }
 
 template <class T, class Wide>
-bool check_complex(const cpu::Reduction& reduction, const std::vector<Buffer>& sources, const Buffer& out,
+bool check_complex(const kernels::Reduction& reduction, const std::vector<Buffer>& sources, const Buffer& out,
                    size_t index) {
   if (reduction.kind != kProduct) {
     return check_real<T, Wide>(reduction, sources, out, 2 * index) &&
@@ -71,7 +71,7 @@ bool check_complex(const cpu::Reduction& reduction, const std::vector<Buffer>& s
 }
 
 template <class T>
-bool check_integer(const cpu::Reduction& reduction, const std::vector<Buffer>& sources, const Buffer& out,
+bool check_integer(const kernels::Reduction& reduction, const std::vector<Buffer>& sources, const Buffer& out,
                    size_t index) {
   T total = element<T>(sources[0], index);
   for (size_t source = 1; source < sources.size(); ++source) {
@@ -129,18 +129,18 @@ void check_kernels(const Subject& subject, const std::vector<Buffer>& sources, s
   const size_t end = sources[0].size();
   for (ReduceKind kind : {kSum, kAvg, kProduct, kMin, kMax, kAnd, kOr, kXor, kPremulSum}) {
     if (!can_reduce(subject.dtype, kind)) continue;
-    const cpu::Reduction reduction{kind, subject.dtype, kind == kPremulSum ? kWeights.data() : nullptr,
-                                   kind == kAvg ? static_cast<double>(sources.size()) : 1};
-    for (int number = 0; number <= static_cast<int>(cpu::vector_width()); ++number) {
-      const auto width = static_cast<cpu::VectorWidth>(number);
+    const kernels::Reduction reduction{kind, subject.dtype, kind == kPremulSum ? kWeights.data() : nullptr,
+                                       kind == kAvg ? static_cast<double>(sources.size()) : 1};
+    for (int number = 0; number <= static_cast<int>(kernels::vector_width()); ++number) {
+      const auto width = static_cast<kernels::VectorWidth>(number);
       context = std::string(name_of(kind)) + " of " + std::to_string(sources.size()) + " " +
                 name_of(subject.dtype) + " buffers of " + std::to_string(end) + " bytes, " +
-                cpu::name_of(width);
+                kernels::name_of(width);
       Buffer out = sources[0];
       Buffer echo = sources[0];
       std::vector<const std::byte*> pointers{out.data()};
       for (size_t source = 1; source < sources.size(); ++source) pointers.push_back(sources[source].data());
-      cpu::fold({reduction, pointers, out.data(), echo.data(), begin, end}, width);
+      kernels::fold({reduction, pointers, out.data(), echo.data(), begin, end}, width);
       CHECK(out == echo && std::equal(out.begin(), out.begin() + begin, sources[0].begin()));
       for (size_t index = skipped; index < end / subject.width; ++index) {
         CHECK(subject.check(reduction, sources, out, index));
@@ -217,7 +217,7 @@ TEST(x86_kernels_keep_denormals_on_a_thread_that_flushes_them) {
   const auto* source = reinterpret_cast<const std::byte*>(&least);
   const unsigned flushing = _mm_getcsr() | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON;
   _mm_setcsr(flushing);
-  cpu::fold(
+  kernels::fold(
       {{kSum, DType::Float}, std::array{source, source}, reinterpret_cast<std::byte*>(&sum), nullptr, 0, 4});
   CHECK(sum == 2 && _mm_getcsr() == flushing);
 }

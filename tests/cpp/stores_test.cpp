@@ -1,4 +1,4 @@
-#include "shm/stores.h"
+#include "kernels/stores.h"
 
 #include <vector>
 
@@ -17,7 +17,7 @@ TEST(copies_of_any_alignment_write_their_range_and_no_more) {
         std::vector<std::byte> expected(shift + bytes + kCacheLine);
         std::vector<std::byte> to = expected;
         std::ranges::copy(from, expected.data() + shift);
-        shm::copy(to.data() + shift, from.data(), bytes, uncached);
+        kernels::copy(to.data() + shift, from.data(), bytes, uncached);
         CHECK(to == expected);
       }
     }

@@ -10,26 +10,39 @@ from pathlib import Path
 import pytest
 import torch
 
+from torch_ext._build.sources import UNITS
+
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
-CORE = [path for folder in ("core", "os", "shm", "cpu") for path in sorted((CSRC / folder).glob("*.cpp"))]
+CORE = [
+    *(path for folder in UNITS[-1].folders for path in sorted((CSRC / folder).glob("*.cpp"))),
+    CSRC / "runtime" / "callbacks.cpp",
+    CSRC / "runtime" / "queue.cpp",
+]
 ALL_TESTS = sorted(HERE.glob("*_test.cpp"))
-# The tests of kernels and stores have one thread.
+# The tests of kernels, stores and matching have one thread.
 TESTS_OF = {
-    "thread": [path for path in ALL_TESTS if path.stem not in ("kernels_test", "stores_test")],
+    "thread": [
+        path for path in ALL_TESTS if path.stem not in ("kernels_test", "stores_test", "tag_matcher_test")
+    ],
     "address,undefined": ALL_TESTS,
 }
 FLAGS = ["-std=c++20", "-g1", "-ffp-contract=off", "-fno-sanitize-recover=all", "-pthread"]
-KERNELS = CSRC / "cpu" / "reduction.cpp"
+KERNELS = CSRC / "kernels" / "reduction.cpp"
 
 
 def build(sanitizer, folder):
-    sources = [path for path in (*CORE, *TESTS_OF[sanitizer], HERE / "main.cpp") if path != KERNELS]
+    sources = [
+        path
+        for path in (*CORE, *TESTS_OF[sanitizer], HERE / "futex.cpp", HERE / "main.cpp")
+        if path != KERNELS
+    ]
     (folder / "unit.cpp").write_text("".join(f'#include "{path}"\n' for path in sources))
     compiler = [os.environ.get("CXX", "c++"), *FLAGS, f"-fsanitize={sanitizer}", f"-I{CSRC}"]
     compiler += ["-isystem", Path(torch.__file__).parent / "include"]
     # The kernels only get their instruction sets by inlining. The rest compiles far faster without.
-    for step in (["-O1", "-c", KERNELS, "-o", "kernels.o"], ["-Og", "unit.cpp", "kernels.o", "-o", "tests"]):
+    link = ["-Og", "unit.cpp", "kernels.o", "-Wl,--wrap=syscall", "-o", "tests"]
+    for step in (["-O1", "-c", KERNELS, "-o", "kernels.o"], link):
         done = subprocess.run([*compiler, *step], cwd=folder, capture_output=True, text=True, timeout=280)
         assert done.returncode == 0, done.stderr
     return folder / "tests"

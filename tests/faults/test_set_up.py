@@ -17,8 +17,8 @@ from expecttest import assert_expected_inline
 import torch_ext
 from tests.faults.jobs import common, error_of, init_over_tcp
 from tests.ranks import init_group, run_placed
-from torch_ext._backend import creator
 from torch_ext._backend.cores import cpu_quota
+from torch_ext._build import loader
 
 
 def init_error(env):
@@ -177,12 +177,12 @@ def test_running_out_of_descriptors_at_any_step(placement, short):
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_rank_that_fails_before_the_segment_is_passed_on(failing):
     def body(rank):
-        fault = mock.patch.object(creator, "Platform", side_effect=OSError("no platform"))
+        fault = mock.patch.object(loader.load(), "Topology", side_effect=OSError("no topology"))
         error = new_group_error(fault if rank == failing else contextlib.nullcontext())
         assert new_group_error(contextlib.nullcontext()) is None
         return error
 
-    assert f'"1": rank {failing}: no platform' in common(run_placed(body, "aaa"))
+    assert f'"1": rank {failing}: no topology' in common(run_placed(body, "aaa"))
 
 
 @pytest.mark.parametrize("short", [0, 2])

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from torch_ext._backend.gpu import Location, Platform, choose_route
 
 import torch_ext
 from tests.jobs import on_every_rank, run_fresh
 from tests.placements import PAIR, STAGED, Placement, placed
-from torch_ext._backend.gpu import Location, Platform, choose_route
 
 
 def locations(hosts, gpus, has_nccl=True):

@@ -12,11 +12,11 @@ ROOT = Path(__file__).resolve().parents[2]
 
 # Compiles in a second, where the real sources take a minute.
 _STAND_IN = {
-    "core/answer.h": "int answer();\n",
-    "core/answer.cpp": '#include "core/answer.h"\nint answer() { return 42; }\n',
-    "binding/module.cpp": """\
+    "common/answer.h": "int answer();\n",
+    "common/answer.cpp": '#include "common/answer.h"\nint answer() { return 42; }\n',
+    "python/module.cpp": """\
 #include <Python.h>
-#include "core/answer.h"
+#include "common/answer.h"
 PyMODINIT_FUNC PyInit__C() {
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C"};
   PyObject* module = PyModule_Create(&definition);

@@ -62,7 +62,7 @@ def test_a_build_killed_while_linking_neither_blocks_nor_spoils_the_next(project
 
 @pytest.mark.parametrize(
     ("edited", "recompiled"),
-    [("core/answer.cpp", ["engine"]), ("core/answer.h", sorted(unit.name for unit in UNITS))],
+    [("common/answer.cpp", ["core"]), ("common/answer.h", sorted(unit.name for unit in UNITS))],
 )
 def test_an_edit_recompiles_the_units_it_touches(project, tmp_path, monkeypatch, edited, recompiled):
     before = loader.ensure_built()
@@ -116,8 +116,8 @@ def test_an_old_torch_is_refused(project, monkeypatch):
 
 
 def test_a_compile_error_shows_the_compilers_message(project):
-    (project / "csrc/core/broken.cpp").write_text("#error out of order\n")
-    with pytest.raises(compiler.BuildError, match=r"csrc/core/broken\.cpp:1:.*out of order"):
+    (project / "csrc/common/broken.cpp").write_text("#error out of order\n")
+    with pytest.raises(compiler.BuildError, match=r"csrc/common/broken\.cpp:1:.*out of order"):
         loader.ensure_built()
 
 

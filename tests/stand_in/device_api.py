@@ -12,15 +12,15 @@ import torch.distributed as dist
 from tests.ranks import job_folder
 from tests.stand_in.build import native
 from torch_ext._backend import creator
-from torch_ext._backend.gpu import Location, Platform
+from torch_ext._backend.device import DeviceApi, Location
 
 
-class StandIn(Platform):
+class StandIn(DeviceApi):
     gpu = ""
     has_nccl = True
 
-    def find(self, device):
-        return Location(self.host, self.gpu, self.has_nccl)
+    def locate(self, device):
+        return Location(self.gpu, f"{self.gpu} of host {self.host}", self.has_nccl)
 
     def allocate_shared(self, device, size):
         # The peers have opened the previous file by now.
@@ -63,12 +63,12 @@ def _create_nccl(store, rank, size, options):
     folder = job_folder() / store.compare_set("links", "", uuid.uuid4().hex).decode()
     folder.mkdir(exist_ok=True)
     backend = native().Nccl(str(folder), rank, size, options._timeout)
-    _nccls[options.group_name] = Nccl(backend, copy.copy(options), dict(os.environ))
+    _nccls[options.group_name] = Nccl(backend, copy.deepcopy(options), dict(os.environ))
     return backend
 
 
 def install(gpu):
     StandIn.gpu = gpu
-    creator.Platform = StandIn
+    creator.DeviceApi = StandIn
     _create_nccl.Options = native().NcclOptions
     dist.ProcessGroupNCCL = _create_nccl

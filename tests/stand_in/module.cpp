@@ -30,8 +30,10 @@ PYBIND11_MODULE(_stand_in, module) {
 
   py::class_<Nccl::Options, c10d::Backend::Options, c10::intrusive_ptr<Nccl::Options>>(module, "NcclOptions")
       .def(py::init())
-      .def("__copy__",
-           [](const Nccl::Options& options) { return c10::make_intrusive<Nccl::Options>(options); })
+      .def("__deepcopy__",
+           [](const Nccl::Options& options, const pybind11::object& /*memo*/) {
+             return c10::make_intrusive<Nccl::Options>(options);
+           })
       .def_readwrite("is_high_priority_stream", &Nccl::Options::is_high_priority_stream);
   py::class_<Nccl, c10d::Backend, c10::intrusive_ptr<Nccl>> nccl(module, "Nccl");
   nccl.def(py::init<std::string, int, int, std::chrono::milliseconds>())

@@ -1,5 +1,6 @@
 """Makes the backend of one process group: rendezvous, shared memory, and Gloo if the ranks span hosts."""
 
+import functools
 import os
 import signal
 import socket
@@ -11,19 +12,20 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from torch_ext import __version__
-from torch_ext._backend.bootstrap.channel import GroupSpec, spell
+from torch_ext._backend.bootstrap.channel import BootstrapChannel, GroupSpec, spell
 from torch_ext._backend.bootstrap.rendezvous import Bootstrap
 from torch_ext._backend.cores import cpu_quota, usable_cores
+from torch_ext._backend.device import DeviceApi
 from torch_ext._backend.gloo import connect_gloo, prepare_gloo
-from torch_ext._backend.gpu import Platform
 from torch_ext._backend.lifetime import wind_down_at_exit
 from torch_ext._backend.settings import CHECKS, Settings
 from torch_ext._build import loader
+from torch_ext._compat import backends, futures
 from torch_ext.inspection import find_backend
 from torch_ext.tracing import enable_tracing
 
 if TYPE_CHECKING:
-    from torch_ext._C import Backend
+    from torch_ext._C import Backend, ControlBlock
 
 
 @dataclass(frozen=True)
@@ -71,16 +73,20 @@ def create_group(
         peers = [_PeerInfo(**fields) for fields in bootstrap.all_gather(lambda: vars(_describe_self()))]
         bootstrap.channel.raise_any(_differing_settings(peers, global_ranks))
         leaders = bootstrap.find_leaders([peer.host_id for peer in peers])
-        spans_hosts = len(set(leaders)) > 1
+        host_of_leader = {leader: host for host, leader in enumerate(sorted(set(leaders)))}
+        host_of = [host_of_leader[leader] for leader in leaders]
+        spans_hosts = len(host_of_leader) > 1
 
-        def attach() -> tuple["Backend", list[Any]]:
-            backend = _attach(bootstrap, peers, leaders, nccl_options)
-            return backend, prepare_gloo(len(peers), bootstrap) if spans_hosts else []
+        def attach() -> tuple["ControlBlock", list[Any]]:
+            control = _attach(bootstrap, host_of, [peers[leader].host_name for leader in host_of_leader])
+            return control, prepare_gloo(len(peers), bootstrap) if spans_hosts else []
 
-        backend, devices = bootstrap.together(attach)
-        if spans_hosts:
-            backend._connect(bootstrap.together(lambda: connect_gloo(bootstrap.channel, devices)))
+        control, devices = bootstrap.together(attach)
+        gloo = bootstrap.together(lambda: connect_gloo(bootstrap.channel, devices)) if spans_hosts else None
+        backend = _assemble(bootstrap.channel, control, gloo, peers, host_of, nccl_options)
+        del control, gloo  # The backend alone decides when the peers see it leave.
         bootstrap.channel.finish()
+    _order_callbacks()
     enable_tracing()
     wind_down_at_exit(os.getpid())
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -112,39 +118,47 @@ def _differing_settings(peers: Sequence[_PeerInfo], global_ranks: Sequence[int])
     }
 
 
-def _attach(
-    bootstrap: Bootstrap, peers: Sequence[_PeerInfo], leaders: Sequence[int], nccl_options: Any
-) -> "Backend":
-    """Makes this rank's backend on its host's shared memory."""
-    channel, native, settings = bootstrap.channel, loader.load(), peers[bootstrap.channel.rank].settings
-    host_of_leader = {leader: host for host, leader in enumerate(sorted(set(leaders)))}
-    host_of = [host_of_leader[leader] for leader in leaders]
-    host = host_of[channel.rank]
-    names = [peers[leader].host_name for leader in host_of_leader]
-    roster = native.Roster(channel.name, channel.rank, list(channel.global_ranks), host_of, names)
-    local_peers = [peer for peer, other in zip(peers, host_of, strict=True) if other == host]
-    load = _load_of(local_peers)
-    platform = Platform(
-        channel.private_store("nccl"),
-        channel.name,
-        channel.rank,
-        channel.global_ranks,
-        host,
-        channel.timeout,
-        settings["MYEXT_GPU_ROUTE"],
-        nccl_options,
+def _attach(bootstrap: Bootstrap, host_of: list[int], host_names: list[str]) -> "ControlBlock":
+    """Maps the host's shared memory. From then on the host's other ranks see this one as alive."""
+    channel, native = bootstrap.channel, loader.load()
+    topology = native.Topology(channel.name, channel.rank, list(channel.global_ranks), host_of, host_names)
+    local_size = host_of.count(host_of[channel.rank])
+    control: ControlBlock = native.ControlBlock(
+        topology, bootstrap.share(lambda: native.create_segment(local_size))
     )
-    backend: Backend = native.Backend(
-        roster,
-        bootstrap.share(lambda: native.create_segment(len(local_peers))),
-        channel.timeout,
-        load.cores,
-        load.job_ranks,
-        CHECKS.index(settings["MYEXT_CHECKS"]),
-        platform,
-        platform.cpu_is_gpu,
+    return control
+
+
+def _assemble(
+    channel: BootstrapChannel,
+    control: "ControlBlock",
+    gloo: Any,
+    peers: Sequence[_PeerInfo],
+    host_of: Sequence[int],
+    nccl_options: Any,
+) -> "Backend":
+    host, settings = host_of[channel.rank], peers[channel.rank].settings
+    load = _load_of([peer for peer, other in zip(peers, host_of, strict=True) if other == host])
+    store = channel.private_store("nccl")
+    backend: Backend = loader.load().Backend(
+        control=control,
+        gloo=gloo,
+        timeout=channel.timeout,
+        cores=load.cores,
+        job_ranks=load.job_ranks,
+        checks=CHECKS.index(settings["MYEXT_CHECKS"]),
+        gpu_route=settings["MYEXT_GPU_ROUTE"],
+        device_api=DeviceApi(
+            store, channel.name, channel.rank, channel.global_ranks, host, channel.timeout, nccl_options
+        ),
+        nccl_options=nccl_options if isinstance(nccl_options, backends.Options) else None,
     )
     return backend
+
+
+@functools.cache
+def _order_callbacks() -> None:
+    loader.load().order_callbacks_of(futures.Future)
 
 
 def _load_of(peers: Sequence[_PeerInfo]) -> _Load:

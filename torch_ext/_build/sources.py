@@ -17,9 +17,9 @@ class Unit:
 
 # The units compile side by side, the longest first. Parsing torch's headers takes 20 s, so few include them.
 UNITS = (
-    Unit("binding", ("op", "binding"), ("-O2",)),
-    Unit("routes", ("net", "gpu"), ("-O2",)),
-    Unit("engine", ("core", "os", "shm", "cpu"), ("-O3",)),
+    Unit("bindings", ("op", "c10d", "python"), ("-O2",)),
+    Unit("runtime", ("transport", "runtime"), ("-O2",)),
+    Unit("core", ("common", "os", "control", "kernels", "algorithms", "p2p"), ("-O3",)),
 )
 
 

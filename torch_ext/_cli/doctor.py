@@ -19,7 +19,7 @@ import torch.multiprocessing
 
 from torch_ext import __version__
 from torch_ext._backend.bootstrap.channel import spell
-from torch_ext._backend.gpu import identify
+from torch_ext._backend.device import identify
 from torch_ext._backend.settings import Settings
 from torch_ext._build import loader
 from torch_ext._register import BACKEND_NAME, register

@@ -3,8 +3,10 @@
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+Options = torch._C._distributed_c10d.Backend.Options
 Gloo: Any = getattr(dist, "ProcessGroupGloo", None)  # torch's stubs lack most of it.
 
 

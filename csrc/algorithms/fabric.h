@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+
+#include "common/bytes.h"
+#include "control/wait.h"
+
+namespace myext::algorithms {
+
+// What collectives need of the network between hosts.
+class Fabric {
+ public:
+  // Transfers that are waited for together. Both sides must post them in the same order.
+  class Batch {
+   public:
+    virtual ~Batch() = default;
+    virtual void send(int peer, Bytes data) = 0;
+    virtual void receive(int peer, Bytes data) = 0;
+    virtual void wait(const WaitPolicy& policy) = 0;
+  };
+
+  virtual ~Fabric() = default;
+  virtual std::unique_ptr<Batch> begin_batch() = 0;
+};
+
+}  // namespace myext::algorithms

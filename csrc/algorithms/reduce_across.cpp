@@ -1,0 +1,128 @@
+#include "algorithms/hierarchy.h"
+#include "algorithms/packing.h"
+
+namespace myext::algorithms {
+
+Hierarchy::Levels Hierarchy::split_levels(const kernels::Reduction& reduction) {
+  Levels levels{reduction, reduction};
+  if (reduction.kind == ReduceKind::kPremulSum) {
+    levels.across = {ReduceKind::kSum, reduction.dtype};
+  } else if (reduction.kind == ReduceKind::kAvg && is_small_float(reduction.dtype)) {
+    // A host's sum may not fit the type that it crosses the network in, but its mean does.
+    host_weights_.clear();
+    for (int host = 0; host < topology_.hosts(); ++host) {
+      host_weights_.push_back(static_cast<double>(topology_.members(host).size()));
+    }
+    levels.in_host.divisor = topology_.local_size();
+    levels.across = {ReduceKind::kPremulSum, reduction.dtype, host_weights_.data(), reduction.divisor};
+  } else {
+    levels.in_host.divisor = 1;
+  }
+  return levels;
+}
+
+// `received` has room for every host's contribution, each the size of `own`.
+void Hierarchy::fold_hosts(const kernels::Reduction& across, Bytes own, Bytes received, std::byte* out) {
+  std::vector<const std::byte*> sources;
+  sources.reserve(topology_.hosts());
+  for (int host = 0; host < topology_.hosts(); ++host) {
+    sources.push_back(host == topology_.host() ? own.data() : received.data() + host * own.size());
+  }
+  slots_.fold({across, sources, out, nullptr, 0, own.size()});
+}
+
+// Every leader gets every host's partial result and reduces them itself: log2(hosts) rounds.
+void Hierarchy::all_reduce_small(Bytes in, Bytes out, const Levels& levels) {
+  if (in.empty()) return;
+  const Bytes partial = grown(buffers_[1], in.size());
+  algorithms::reduce(slots_, in, partial, 0, levels.in_host);
+  if (leads()) {
+    std::vector<const std::byte*> sources;
+    for (Bytes record : gather_records(partial, buffers_[0])) sources.push_back(record.data());
+    slots_.fold({levels.across, sources, out.data(), nullptr, 0, out.size()});
+  }
+  algorithms::broadcast(slots_, out, out.size(), 0);
+}
+
+// Each leader reduces one slice of a chunk for all, and sends it to the hosts that want the result. Two hosts
+// skip the slicing: they send as many bytes by swapping whole chunks, in one round instead of two.
+void Hierarchy::reduce(Bytes in, Bytes out, int root, const Levels& levels) {
+  const int here = topology_.host();
+  const bool sliced = topology_.hosts() > 2;
+  const bool receives = root == kEveryone || root == topology_.rank();
+  const bool needs_local_step = topology_.local_size() > 1 || levels.in_host.weights != nullptr;
+  const size_t chunk_size = chunk_bytes();
+  const auto wants = [&](int host) { return root == kEveryone || topology_.host_of(root) == host; };
+  const auto share = [&](Bytes data, int host) {
+    if (!sliced) return wants(host) ? data : Bytes{};
+    const size_t slice = round_up_to_line(ceil_div(data.size(), topology_.hosts()));
+    return window(data, host * slice, slice);
+  };
+  const auto input = [&](size_t chunk) { return window(in, chunk * chunk_size, chunk_size); };
+  const auto result = [&](size_t chunk, const Lane& lane) {
+    if (receives) return window(out, chunk * chunk_size, chunk_size);
+    return leads() ? lane.own(input(chunk).size()) : Bytes{};
+  };
+  const auto partial = [&](size_t chunk, const Lane& lane) {
+    return needs_local_step ? result(chunk, lane) : input(chunk);
+  };
+  pipeline(
+      ceil_div(in.size(), chunk_size),
+      [&](size_t chunk, const Lane& lane) {
+        if (needs_local_step)
+          algorithms::reduce(slots_, input(chunk), partial(chunk, lane), 0, levels.in_host);
+        const size_t bytes = share(input(chunk), here).size();
+        for_other_hosts([&](int host, int leader) {
+          lane.batch.receive(leader, window(lane.received(topology_.hosts() * bytes), host * bytes, bytes));
+          lane.batch.send(leader, share(partial(chunk, lane), host));
+        });
+      },
+      [&](size_t chunk, const Lane& lane) {
+        if (!leads()) return;
+        wait(lane);
+        const Bytes own = share(partial(chunk, lane), here);
+        const Bytes reduced = share(result(chunk, lane), here);
+        fold_hosts(levels.across, own, lane.received(topology_.hosts() * own.size()), reduced.data());
+        if (!sliced) return;
+        for_other_hosts([&](int host, int leader) {
+          if (wants(here)) lane.batch.receive(leader, share(result(chunk, lane), host));
+          if (wants(host)) lane.batch.send(leader, reduced);
+        });
+      },
+      [&](size_t chunk, const Lane& lane) {
+        wait(lane);
+        if (wants(here) && root != topology_.leader(here)) {
+          algorithms::broadcast(slots_, result(chunk, lane), input(chunk).size(), 0);
+        }
+      });
+}
+
+// A host reduces everybody's pieces, and its leader sends each other leader the share of that host's ranks.
+void Hierarchy::reduce_scatter(Pieces in, Bytes out, const Levels& levels) {
+  const size_t length = share_of_chunk(topology_, chunk_bytes());
+  pipeline(
+      ceil_div(longest(in), length),
+      [&](size_t chunk, const Lane& lane) {
+        const Packing packing(topology_, in, chunk * length, length);
+        const Bytes pack = lane.own(packing.bytes());
+        for (int rank = 0; rank < topology_.size(); ++rank)
+          slots_.keep(packing.of_rank(pack, rank), packing.piece(rank));
+        algorithms::reduce(slots_, pack, pack, 0, levels.in_host);
+        const size_t bytes = packing.of_host(pack, topology_.host()).size();
+        for_other_hosts([&](int host, int leader) {
+          lane.batch.receive(leader, window(lane.received(topology_.hosts() * bytes), host * bytes, bytes));
+          lane.batch.send(leader, packing.of_host(pack, host));
+        });
+      },
+      [&](size_t chunk, const Lane& lane) {
+        const Packing packing(topology_, in, chunk * length, length);
+        const Bytes pack = lane.own(packing.bytes());
+        const Bytes own = packing.of_host(pack, topology_.host());
+        wait(lane);
+        if (leads())
+          fold_hosts(levels.across, own, lane.received(topology_.hosts() * own.size()), own.data());
+        algorithms::scatter(slots_, packing.of_neighbours(pack), window(out, chunk * length, length), 0);
+      });
+}
+
+}  // namespace myext::algorithms

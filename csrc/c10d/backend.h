@@ -1,0 +1,124 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "c10d/compat.h"
+#include "c10d/errors.h"
+#include "c10d/work.h"
+#include "op/lowering.h"
+#include "runtime/communicator.h"
+
+namespace myext {
+
+// The c10d interface. Each call becomes an Op, which the communicator runs.
+class Backend final : public c10d::Backend {
+ public:
+  static constexpr const char* kName = "myext";
+
+  struct Options : c10d::Backend::Options {
+    Options() : c10d::Backend::Options(kName) {}
+  };
+
+  // `nccl_options` are the user's, if any, for the groups that are split from this one.
+  Backend(std::shared_ptr<Communicator> communicator,
+          c10::intrusive_ptr<c10d::Backend::Options> nccl_options);
+  ~Backend() override;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+
+  // Throws after destroy, and in a forked child.
+  std::shared_ptr<Communicator> communicator() const;
+
+  // torch 2.14 renames five of these, and forwards the new names to the old.
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override;
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
+  WorkPtr allgather(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override;
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) override;
+  WorkPtr gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) override;
+#if MYEXT_TORCH_AT_LEAST(2, 14)
+  WorkPtr gather_single(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& options) override {
+    return run(Kind::kGather, options, [&](Lowering& call) { call.gather(output, input); });
+  }
+#endif
+  WorkPtr scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& options) override;
+  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                         const c10d::ReduceScatterOptions& options) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& options) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& options) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
+                        std::vector<int64_t>& input_splits, const c10d::AllToAllOptions& options) override;
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override;
+  WorkPtr barrier(const c10d::BarrierOptions& options) override;
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
+  WorkPtr send(Tensors& tensors, int destination, int tag) override;
+  WorkPtr recv(Tensors& tensors, int source, int tag) override;
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override;
+
+  bool supportsCoalescing() const override;
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
+
+  bool supportsSplitting() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<c10d::Backend::Options>& options) override;
+  void eagerConnectSingleDevice(at::Device device) override;
+
+  // NOLINTNEXTLINE(readability-const-return-type): c10d's signature.
+  const std::string getBackendName() const override { return kName; }
+  c10::intrusive_ptr<c10d::Backend::Options> getBackendOptions() override;
+  void setTimeout(std::chrono::milliseconds timeout) override;
+  void setSequenceNumberForGroup() override {}  // Every rank counts from zero.
+  uint64_t getSequenceNumberForGroup() override { return calls_; }
+  c10d::ErrorType getError() override;
+  void abort() override;
+  void shutdown() override;
+
+ private:
+  // The calls between startCoalescing and endCoalescing.
+  struct Batch {
+    std::vector<WorkPtr> works;
+    std::vector<Op> launched_messages;
+  };
+
+  template <class CallOptions, class Lower>
+  WorkPtr run(Kind kind, const CallOptions& options, const Lower& lower) {
+    const std::shared_ptr<Communicator> live = communicator();
+    Lowering call(live->topology(), kind);
+    call.set_waiting(!options.asyncOp, options.timeout);
+    if constexpr (requires { options.reduceOp; }) set_reduction(call, options.reduceOp);
+    if constexpr (requires { options.rootRank; }) call.set_root(options.rootRank);
+    lower(call);
+    return run_collective(*live, call.finish());
+  }
+  static void set_reduction(Lowering& call, const c10d::ReduceOp& reduce_op);
+  WorkPtr run_collective(Communicator& live, Op&& op);
+  // `start` returns the Completion of `ops`.
+  template <class Start>
+  WorkPtr work_for(std::span<const Op> ops, const Start& start);
+  WorkPtr run_message(Kind kind, const Tensors& tensors, std::optional<int64_t> peer, int tag);
+  WorkPtr joined(WorkPtr work);
+  std::shared_ptr<Communicator> release_communicator();
+
+  const os::ForkDetector process_;
+  const c10::intrusive_ptr<c10d::Backend::Options> nccl_options_;
+  std::atomic<uint64_t> calls_{0};
+  mutable std::mutex mutex_;
+  std::shared_ptr<Communicator> communicator_;
+  std::optional<Failure> last_failure_;  // Outlives the communicator.
+  std::optional<Batch> batch_;
+};
+
+}  // namespace myext

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <mutex>
+#include <span>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+#include <vector>
+
+#include "op/op.h"
+#include "os/process.h"
+#include "runtime/completion.h"
+
+namespace myext {
+
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+// Whether a profiler wants an event for each Work.
+bool is_profiled();
+
+// A Completion as c10d knows it.
+class Work final : public c10d::Work {
+ public:
+  // For one call or a batch of messages, before it starts. A profiler's event begins here.
+  Work(int rank, std::span<const Op> ops);
+  // Null for a call that is done.
+  void attach(CompletionPtr completion);
+
+  bool isCompleted() override;
+  bool isSuccess() const override { return !exception(); }
+  std::exception_ptr exception() const override;
+  int sourceRank() const override;
+  bool wait(std::chrono::milliseconds timeout) override;
+  void synchronize() override;
+  void abort() override { completion_->abort(); }
+  std::vector<at::Tensor> result() override;
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+
+ private:
+  void end_profiler_event();
+  c10::intrusive_ptr<c10::ivalue::Future> future_if_any() const;
+
+  const os::ForkDetector process_;
+  const c10::Device device_;
+  std::vector<at::Tensor> results_;
+  CompletionPtr completion_;
+  const bool profiled_;
+  std::once_flag profiler_event_ended_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+};
+
+// Stands for several works: the end of a coalescing block.
+class JointWork final : public c10d::Work {
+ public:
+  explicit JointWork(std::vector<WorkPtr> works)
+      : c10d::Work(-1, c10d::OpType::COALESCED), works_(std::move(works)) {}
+
+  bool isCompleted() override;
+  bool wait(std::chrono::milliseconds timeout) override;
+  std::vector<at::Tensor> result() override;
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+
+ private:
+  std::vector<WorkPtr> works_;
+};
+
+}  // namespace myext

@@ -1,0 +1,179 @@
+#include "common/failure.h"
+
+#include <algorithm>
+#include <cstring>
+#include <sstream>
+
+namespace myext {
+namespace {
+
+// Ranks with the same text share a row.
+class Rows {
+ public:
+  void add(int rank, const std::string& text) {
+    auto row = std::ranges::find(rows_, text, &Row::text);
+    if (row == rows_.end()) row = rows_.insert(row, Row{text, {}});
+    row->ranks.push_back(rank);
+  }
+
+  // The ranks outside a row that holds most ranks; none if there is no such row.
+  std::vector<int> minority(size_t total) const {
+    std::vector<int> ranks;
+    for (const Row& row : rows_) {
+      if (2 * row.ranks.size() <= total) ranks.insert(ranks.end(), row.ranks.begin(), row.ranks.end());
+    }
+    return ranks.size() == total ? std::vector<int>{} : ranks;
+  }
+
+  std::string table(const Topology& topology) const {
+    size_t width = 0;
+    for (const Row& row : rows_) width = std::max(width, topology.spell(row.ranks).size());
+    std::string text;
+    for (const Row& row : rows_) {
+      const std::string who = topology.spell(row.ranks);
+      text += "\n  " + who + ":" + std::string(width - who.size() + 1, ' ') + row.text;
+    }
+    return text;
+  }
+
+ private:
+  struct Row {
+    std::string text;
+    std::vector<int> ranks;
+  };
+  std::vector<Row> rows_;
+};
+
+std::string tracing_hint(const Topology& topology, const std::vector<int>& traced) {
+  if (traced.empty()) return "";
+  return "\n" + topology.spell(traced) + (traced.size() == 1 ? " was" : " were") +
+         " inside torch.jit.trace, which really communicates. Trace on every rank with the same check_trace,"
+         " or trace on one rank inside `with torch_ext.dry_run():`.";
+}
+
+std::string race_hint(const std::vector<std::pair<int, Description>>& calls) {
+  const auto any = [&](uint8_t Description::* flag) {
+    return std::ranges::any_of(calls, [&](const auto& call) { return call.second.*flag != 0; });
+  };
+  if (!any(&Description::contested) || !any(&Description::from_callback)) return "";
+  return "\nA callback on the future of a message or of another group has no fixed place among this group's"
+         " collectives. Give its calls a group of their own, or wait for it before the next call.";
+}
+
+std::string place_of(const Topology& topology, const Activity& activity) {
+  if (activity.sequence == 0)
+    return std::string(name_of(activity.signature.kind)) + " in " + topology.title();
+  return "collective " + std::to_string(activity.sequence) + " of " + topology.title();
+}
+
+std::string waiting_line(const Topology& topology, const Activity& activity) {
+  return "\n  waiting in: " + activity.signature.describe(topology);
+}
+
+std::string on_host(const Topology& topology, int rank) {
+  return topology.hosts() == 1 ? "" : " on host " + topology.host_name(topology.host_of(rank));
+}
+
+const char* fate_of(Presence presence) {
+  switch (presence) {
+    case Presence::kDestroyed:
+      return "destroyed the group";
+    case Presence::kExited:
+      return "exited";
+    case Presence::kUnreachable:
+      return "does not answer: it is stopped, or the network is cut";
+    default:
+      return "died";
+  }
+}
+
+std::string progress_of(const Topology& topology, const RankStatus& status) {
+  if (status.presence == Presence::kUnreachable) return fate_of(status.presence);
+  const Kind kind = status.last.kind;
+  std::string text = "last ran " + status.last.describe(topology);
+  if (kind != Kind::kNone && !is_message(kind)) {
+    text += " (collective " + std::to_string(status.entered) + ")";
+  }
+  return status.gone() ? text + ", then " + fate_of(status.presence) : text;
+}
+
+}  // namespace
+
+Description::Description(const Call& call, const Topology& topology)
+    : traced(call.signature.traced),
+      contested(call.signature.contested),
+      from_callback(call.signature.origin != 0 ? 1 : 0) {
+  std::string words = call.signature.describe(topology) + (call.details ? call.details() : "");
+  if (from_callback != 0) words += ", in the callback at line " + std::to_string(call.signature.origin);
+  if (words.size() > letters.size()) words = words.substr(0, letters.size() - 3) + "...";
+  words.copy(letters.data(), letters.size());
+}
+
+std::string Description::text() const { return {letters.data(), strnlen(letters.data(), letters.size())}; }
+
+Failure disagreement(const Topology& topology, uint64_t sequence,
+                     const std::vector<std::pair<int, Description>>& calls) {
+  Rows rows;
+  std::vector<int> traced;
+  for (const auto& [rank, description] : calls) {
+    rows.add(rank, description.text());
+    if (description.traced != 0) traced.push_back(rank);
+  }
+  const std::vector<int> odd = rows.minority(calls.size());
+  const std::string who = odd.empty() ? "the ranks" : topology.spell(odd);
+  return {Cause::kMismatch, "myext: " + who + (odd.size() == 1 ? " disagrees on " : " disagree on ") +
+                                place_of(topology, {{}, sequence}) + rows.table(topology) +
+                                tracing_hint(topology, traced) + race_hint(calls)};
+}
+
+Failure wrong_receive(const Topology& topology, const Signature& sent, const Signature& expected, int tag) {
+  Rows rows;
+  rows.add(expected.root, sent.describe(topology));
+  rows.add(topology.rank(), expected.describe(topology));
+  return {Cause::kMismatch, "myext: the recv of " + topology.spell(topology.rank()) + " does not fit what " +
+                                topology.spell(expected.root) + " sent with tag " + std::to_string(tag) +
+                                " in " + topology.title() + rows.table(topology)};
+}
+
+Failure departure(const Topology& topology, const Activity& activity, int rank, const RankStatus& status) {
+  return {Cause::kPeerGone, "myext: " + topology.spell(rank) + on_host(topology, rank) + " " +
+                                fate_of(status.presence) + ", and is needed for " +
+                                place_of(topology, activity) + waiting_line(topology, activity)};
+}
+
+Failure timeout(const Topology& topology, const Activity& activity, Duration limit,
+                const RankStatuses& missing) {
+  Rows rows;
+  std::vector<int> ranks;
+  std::vector<int> traced;
+  if (activity.signature.traced) traced.push_back(topology.rank());
+  for (const auto& [rank, status] : missing) {
+    const std::string host = on_host(topology, rank);
+    rows.add(rank, (host.empty() ? "" : host.substr(1) + ", ") + progress_of(topology, status));
+    ranks.push_back(rank);
+    if (status.last.traced) traced.push_back(rank);
+  }
+  std::ostringstream text;
+  text << "myext: " << (ranks.empty() ? "data" : topology.spell(ranks))
+       << " did not arrive within the timeout of " << std::chrono::duration<double>(limit).count()
+       << " s for " << place_of(topology, activity) << waiting_line(topology, activity)
+       << rows.table(topology) << tracing_hint(topology, traced);
+  if (activity.signature.monitored && !ranks.empty()) {  // In gloo's words too, which callers search for.
+    text << "\nR" << topology.spell(topology.rank()).substr(1) << " timed out in monitoredBarrier. R"
+         << topology.spell(ranks).substr(1) << " failed to pass monitoredBarrier.";
+  }
+  return {Cause::kTimeout, text.str()};
+}
+
+Failure destroyed() { return {Cause::kAborted, "myext: the process group has been destroyed"}; }
+
+Failure interruption(const Topology& topology, Kind kind) {
+  return abandonment(topology, std::string("was interrupted during ") + name_of(kind));
+}
+
+Failure abandonment(const Topology& topology, const std::string& what, const std::string& details) {
+  return {Cause::kAborted, "myext: " + topology.spell(topology.rank()) + " " + what + " in " +
+                               topology.title() + (details.empty() ? "" : ": " + details)};
+}
+
+}  // namespace myext

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <exception>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "common/clock.h"
+#include "common/signature.h"
+#include "common/topology.h"
+
+namespace myext {
+
+enum class Cause : uint8_t { kMismatch, kPeerGone, kTimeout, kAborted };
+
+// Why a group can no longer be used. The first line of the message is the cause.
+class Failure : public std::runtime_error {
+ public:
+  Failure(Cause cause, const std::string& message) : std::runtime_error(message), cause_(cause) {}
+  Cause cause() const { return cause_; }
+
+ private:
+  Cause cause_;
+};
+
+// Ends a wait after Ctrl-C, or whatever else a signal handler raises.
+struct Interrupted : std::exception {
+  explicit Interrupted(std::exception_ptr raised = nullptr) : raised(std::move(raised)) {}
+  std::exception_ptr raised;  // For the caller. A helper thread has none.
+};
+
+// One rank's call in words, of a fixed size so that it can cross shared memory and the network.
+struct Description {
+  Description() = default;
+  Description(const Call& call, const Topology& topology);
+  std::string text() const;
+
+  uint8_t traced = 0;
+  uint8_t contested = 0;
+  uint8_t from_callback = 0;
+  std::array<char, 509> letters{};
+};
+
+enum class Presence : uint8_t { kHere, kDestroyed, kExited, kDied, kUnreachable };
+
+// How far a rank has come. Collectives are numbered from 1.
+struct RankStatus {
+  Presence presence = Presence::kHere;
+  uint64_t entered = 0;
+  uint64_t finished = 0;
+  uint64_t delegated = 0;  // Collectives handed to NCCL, which are counted apart.
+  Signature last;
+
+  bool gone() const { return presence != Presence::kHere && presence != Presence::kUnreachable; }
+};
+
+// What a rank is blocked in. Send and recv have no sequence number.
+struct Activity {
+  Signature signature;
+  uint64_t sequence = 0;
+};
+
+using RankStatuses = std::vector<std::pair<int, RankStatus>>;
+
+Failure disagreement(const Topology& topology, uint64_t sequence,
+                     const std::vector<std::pair<int, Description>>& calls);
+Failure wrong_receive(const Topology& topology, const Signature& sent, const Signature& expected, int tag);
+Failure departure(const Topology& topology, const Activity& activity, int rank, const RankStatus& status);
+// `missing` are the ranks that hold `activity` up.
+Failure timeout(const Topology& topology, const Activity& activity, Duration limit,
+                const RankStatuses& missing);
+Failure destroyed();
+Failure interruption(const Topology& topology, Kind kind);
+// This rank gave up on the group: `what` is a predicate such as "called abort".
+Failure abandonment(const Topology& topology, const std::string& what, const std::string& details = "");
+
+}  // namespace myext

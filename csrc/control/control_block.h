@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "control/fault_detector.h"
+
+namespace myext {
+
+// This rank's hold on the memory that its host's ranks share. It only owns the parts: code that uses one
+// takes that one.
+struct ControlBlock {
+  ControlBlock(Topology members, std::shared_ptr<const os::Segment> memory)
+      : topology(std::move(members)), segment(std::move(memory)) {}
+
+  const Topology topology;
+  const std::shared_ptr<const os::Segment> segment;
+  const Layout layout{segment->data(), topology.local_size()};
+  FirstFailure failure{layout};
+  Progress progress{layout.rank(topology.local_rank()).status};
+  Liveness liveness{topology, *segment, layout};
+  FaultDetector detector{topology, progress, liveness, failure};
+};
+
+}  // namespace myext

@@ -1,0 +1,44 @@
+#include "control/first_failure.h"
+
+#include <algorithm>
+
+namespace myext {
+
+Failure FirstFailure::get() {
+  const std::scoped_lock lock(mutex_);
+  if (!failure_) {
+    const FailureRecord& shared = layout_.host().failure;
+    failure_.emplace(shared.cause,
+                     std::string(shared.text.data(), std::min<size_t>(shared.length, shared.text.size())));
+    known_ = true;
+  }
+  return *failure_;
+}
+
+Failure FirstFailure::record(const Failure& failure) {
+  if (publish(failure) && announce_) announce_(failure);
+  return get();
+}
+
+// Returns whether this is the host's first failure.
+bool FirstFailure::publish(const Failure& failure) {
+  if (happened()) return false;
+  FailureRecord& shared = layout_.host().failure;
+  auto empty = FailureRecord::kEmpty;
+  const bool first = shared.state.compare_exchange_strong(empty, FailureRecord::kClaimed);
+  if (first) {
+    shared.cause = failure.cause();
+    shared.length = std::string_view(failure.what()).copy(shared.text.data(), shared.text.size());
+    shared.state = FailureRecord::kWritten;
+  } else {
+    // The first writer may never finish, so this rank keeps its own account.
+    const std::scoped_lock lock(mutex_);
+    if (!failure_) failure_ = failure;
+    known_ = true;
+  }
+  layout_.host().round_bell.ring();
+  for (int rank = 0; rank < layout_.local_size(); ++rank) layout_.rank(rank).message_bell.ring();
+  return first;
+}
+
+}  // namespace myext

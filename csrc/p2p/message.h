@@ -1,0 +1,44 @@
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "common/bytes.h"
+#include "common/signature.h"
+#include "control/wait.h"
+#include "p2p/bounce_buffer.h"
+
+namespace myext::p2p {
+
+// One send or recv. The signature's root is the peer.
+struct Message {
+  // It has ended once `data` is no longer in use. Reporting that is running `on_end`.
+  enum class State : uint8_t { kOpen, kEnded, kReporting, kReported };
+
+  Signature signature;
+  int tag = 0;
+  Bytes data;
+  BounceBuffer* device_buffer = nullptr;  // Set if `data` is device memory.
+  // Runs once, with no lock held.
+  std::function<void(const Message&, std::exception_ptr)> on_end;
+
+  // The rest belongs to the progress engine.
+  std::atomic<State> state{State::kOpen};
+  int peer = kNoRank;   // The actual sender, once an any-source recv is matched.
+  uint64_t serial = 0;  // Counts this rank's posts.
+  uint64_t id = 0;      // The sender's serial.
+  std::atomic<size_t> moved{0};
+  bool on_wire = false;  // The network holds `data`, and only it can end the message.
+  std::optional<Duration> deadline;
+  std::exception_ptr error;
+
+  bool sending() const { return signature.kind == Kind::kSend; }
+  bool reported() const { return state == State::kReported; }
+};
+
+using MessagePtr = std::shared_ptr<Message>;
+
+}  // namespace myext::p2p

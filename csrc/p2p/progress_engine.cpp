@@ -1,0 +1,289 @@
+#include "p2p/progress_engine.h"
+
+#include <optional>
+#include <utility>
+
+namespace myext::p2p {
+namespace {
+
+// How long a wait within a report sleeps before it reports others, on which it may depend.
+constexpr Duration kNestedTick = 1ms;
+
+// The engine whose helper this thread is.
+thread_local const ProgressEngine* served_here = nullptr;
+
+}  // namespace
+
+// A thread's stay in a wait or a report. Through callbacks these nest.
+class ProgressEngine::Visit {
+ public:
+  explicit Visit(ProgressEngine& engine) : engine_(engine), outer_(std::exchange(innermost_, this)) {
+    ++engine_.visits_;
+  }
+  ~Visit() {
+    innermost_ = outer_;
+    --engine_.visits_;
+  }
+  Visit(const Visit&) = delete;
+  Visit& operator=(const Visit&) = delete;
+
+  static ProgressEngine* current_engine() { return innermost_ != nullptr ? &innermost_->engine_ : nullptr; }
+  static int depth_in(const ProgressEngine& engine) {
+    int depth = 0;
+    for (const Visit* visit = innermost_; visit != nullptr; visit = visit->outer_) {
+      if (&visit->engine_ == &engine) ++depth;
+    }
+    return depth;
+  }
+
+ private:
+  static inline thread_local const Visit* innermost_ = nullptr;
+  ProgressEngine& engine_;
+  const Visit* outer_;
+};
+
+// While there is one, the helper only reports.
+class ProgressEngine::Waiter {
+ public:
+  explicit Waiter(ProgressEngine& engine) : engine_(engine), visit_(engine) { ++engine_.waiters_; }
+  ~Waiter() {
+    if (--engine_.waiters_ == 0 && engine_.parked_) engine_.wake_helper();
+  }
+  Waiter(const Waiter&) = delete;
+  Waiter& operator=(const Waiter&) = delete;
+
+ private:
+  ProgressEngine& engine_;
+  const Visit visit_;
+};
+
+ProgressEngine::ProgressEngine(const Topology& topology, const Layout& layout, FirstFailure& failure,
+                               const Liveness& liveness, FaultDetector& detector)
+    : topology_(topology),
+      failure_(failure),
+      liveness_(liveness),
+      detector_(detector),
+      spin_(layout, topology.local_rank()),
+      protocol_(topology, layout, failure) {}
+
+void ProgressEngine::connect(RemoteChannel* remote) {
+  remote_ = remote;
+  protocol_.connect(remote);
+}
+
+void ProgressEngine::post(const MessagePtr& message) {
+  spin_.note_core();
+  {
+    // The helper parks under this lock, so it either sees the message or is woken for it.
+    const std::scoped_lock lock(mutex_);
+    if (closing_) throw abandonment(topology_, "sent or received after destroy_process_group");
+    if (!helper_.started()) helper_.start("myext-progress", owner_, [this] { serve(); });
+    ++posts_;
+    ++progress_;
+    if (parked_) wake_.notify_one();
+    try {
+      protocol_.post(message);
+    } catch (const std::exception& error) {  // The message is open by now, and ends with the group.
+      failure_.record(abandonment(topology_, "failed to post a message", error.what()));
+    }
+  }
+  advance_for_caller(message.get());
+}
+
+void ProgressEngine::wake_helper() {
+  const std::scoped_lock lock(mutex_);
+  wake_.notify_one();
+}
+
+bool ProgressEngine::move() {
+  try {
+    if (failure_.happened()) protocol_.cancel(std::make_exception_ptr(failure_.get()), true);
+    if (!protocol_.advance()) return false;
+  } catch (const std::exception& error) {
+    failure_.record(abandonment(topology_, "failed to move a message", error.what()));
+  }
+  ++progress_;
+  return true;
+}
+
+bool ProgressEngine::advance_for_caller(Message* own) {
+  const bool moved = move();
+  const bool reported = own != nullptr && report(*own);
+  if (reported) protocol_.discard_reported();
+  if (protocol_.has_ended()) {
+    if (moved) protocol_.bell().ring();
+    if (parked_) wake_helper();
+  }
+  return moved || reported;
+}
+
+bool ProgressEngine::advance_for_helper() {
+  const bool moved = move();
+  if (!protocol_.has_ended()) return moved;
+  protocol_.bell().ring();  // A caller need not wait for the callbacks ahead of its own message.
+  report_all();
+  return true;
+}
+
+bool ProgressEngine::report(Message& message) {
+  auto ended = Message::State::kEnded;
+  if (message.state != ended || !message.state.compare_exchange_strong(ended, Message::State::kReporting)) {
+    return false;
+  }
+  const Visit visit(*this);
+  std::exchange(message.on_end, nullptr)(message, message.error);
+  message.state = Message::State::kReported;
+  protocol_.bell().ring();  // Another thread may be waiting for it.
+  return true;
+}
+
+void ProgressEngine::report_all() {
+  const Visit visit(*this);
+  while (const MessagePtr message = protocol_.take_ended(/*newest=*/false)) report(*message);
+}
+
+bool ProgressEngine::look_around(Clock::time_point& last_tick, const std::function<bool()>& done) {
+  constexpr int kDeepestEagerNesting = 64;
+  const bool ticked = since(last_tick) >= kTick;
+  // The helper is in a callback, which may be waiting for one of these. What a callback waits
+  // for has most likely been posted by it, so the newest go first, and the stack stays shallow.
+  if (served_here == this && (ticked || Visit::depth_in(*this) < kDeepestEagerNesting)) {
+    while (!done()) {
+      const MessagePtr message = protocol_.take_ended(/*newest=*/true);
+      if (!message) break;
+      report(*message);
+    }
+  }
+  if (!ticked) return false;
+  last_tick = Clock::now();
+  inspect();
+  return true;
+}
+
+void ProgressEngine::wait(Message& message, const WaitPolicy& policy) {
+  const Duration tick = Visit::depth_in(*this) == 0 ? kTick : kNestedTick;
+  const Waiter waiter(*this);
+  const auto done = [&] { return message.reported(); };
+  Clock::time_point last_move = Clock::now();
+  Clock::time_point last_tick = last_move;
+  size_t moved = 0;
+  const auto check = [&](Clock::time_point /*start*/) {
+    if (!look_around(last_tick, done) || done()) return;
+    if (std::exchange(moved, message.moved) != message.moved) last_move = last_tick;
+    if (policy.expired(last_move) && !failure_.happened())
+      detector_.time_out(policy.timeout, message.signature);
+  };
+  const int peer = message.signature.root;
+  const bool local = peer != kNoRank && topology_.is_local(peer);
+  while (!done()) {
+    await(
+        protocol_.bell(), local ? spin_.for_peer(topology_.local_rank_of(peer), policy.spin) : policy.spin,
+        [&] { return advance_for_caller(&message) || done(); }, check, tick);
+    // Other traffic may keep this thread from ever sleeping.
+    if (!done() && since(last_tick) >= kTick) check(last_tick);
+  }
+}
+
+void ProgressEngine::help_until(const std::function<bool()>& done) {
+  ProgressEngine* const engine = Visit::current_engine();
+  if (engine == nullptr) return;
+  const Waiter waiter(*engine);
+  Clock::time_point last_tick = Clock::now();
+  const auto check = [&](Clock::time_point /*start*/) { engine->look_around(last_tick, done); };
+  while (!done()) {
+    await(
+        engine->protocol_.bell(), Spin::background(),
+        [&] { return engine->advance_for_caller(nullptr) || done(); }, check, kNestedTick);
+    if (since(last_tick) >= kTick) check(last_tick);
+  }
+}
+
+// While messages keep being posted it looks in every millisecond, which spares each post a wake-up.
+void ProgressEngine::serve() {
+  constexpr int kQuietTurnsBeforeParking = 100;
+  served_here = this;
+  const auto needed = [this] {
+    return !closing_ && (protocol_.has_ended() || (waiters_ == 0 && !protocol_.idle()));
+  };
+  const auto check = [this](Clock::time_point /*start*/) { inspect(); };
+  std::unique_lock lock(mutex_);
+  uint64_t seen_posts = 0;
+  for (int quiet_turns = 0; !closing_; ++quiet_turns) {
+    if (std::exchange(seen_posts, posts_) != posts_) quiet_turns = 0;
+    if (quiet_turns < kQuietTurnsBeforeParking) {
+      wake_.wait_for(lock, 1ms);
+    } else {
+      parked_ = true;
+      wake_.wait(lock, [&] { return closing_ || seen_posts != posts_ || needed(); });
+      parked_ = false;
+    }
+    lock.unlock();
+    while (needed()) {
+      await(protocol_.bell(), Spin::background(), [&] { return advance_for_helper() || !needed(); }, check);
+      inspect();
+    }
+    lock.lock();
+  }
+}
+
+// Its cost depends on the number of peers, however many messages are open.
+void ProgressEngine::inspect() {
+  if (since(inspected_) < kTick) return;
+  inspected_ = Clock::now();
+  for (int peer : protocol_.awaited_peers()) {
+    if (!failure_.happened()) inspect(peer);
+  }
+  const auto timer = protocol_.first_timer();
+  if (!timer || failure_.happened()) return;
+  try {
+    if (timer->policy.expired(timer->start)) detector_.time_out(timer->policy.timeout, timer->signature);
+  } catch (const Interrupted&) {
+    failure_.record(interruption(topology_, timer->signature.kind));
+  }
+}
+
+// A message is lost if its peer is gone. An any-source recv is lost if all peers are, or if one has died:
+// a rank that ended in good order has sent all that it meant to.
+void ProgressEngine::inspect(int peer) {
+  std::optional<std::pair<int, RankStatus>> gone;
+  bool hope = false;
+  for (int rank = std::max(peer, 0); rank < (peer == kNoRank ? topology_.size() : peer + 1); ++rank) {
+    if (rank == topology_.rank()) continue;
+    const RankStatus status = liveness_.status(rank);
+    if (!status.gone()) {
+      hope = true;
+      if (!topology_.is_local(rank)) remote_->probe(rank);
+    } else if (!gone || status.presence == Presence::kDied) {
+      gone.emplace(rank, status);
+    }
+  }
+  if (!gone || (hope && gone->second.presence != Presence::kDied)) return;
+  while (move()) {  // What it sent before it went still counts.
+  }
+  if (const auto lost = protocol_.stalled_on(peer)) {
+    failure_.record(departure(topology_, {*lost, 0}, gone->first, gone->second));
+  }
+}
+
+bool ProgressEngine::idle() const { return protocol_.idle() && visits_ == Visit::depth_in(*this); }
+
+void ProgressEngine::cancel_receives(const Failure& reason) {
+  move();
+  protocol_.cancel(std::make_exception_ptr(reason), false);
+  report_all();
+}
+
+void ProgressEngine::close() {
+  {
+    const std::scoped_lock lock(mutex_);
+    closing_ = true;
+  }
+  wake_.notify_one();
+  protocol_.bell().ring();
+  helper_.join();
+  protocol_.cancel(std::make_exception_ptr(abandonment(topology_, "called destroy with a message pending")),
+                   true);
+  report_all();
+}
+
+}  // namespace myext::p2p

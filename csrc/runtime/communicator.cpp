@@ -1,0 +1,224 @@
+#include "runtime/communicator.h"
+
+#include <thread>
+
+#include "runtime/handles.h"
+
+namespace myext {
+namespace {
+
+// Up to this size, handing a call to the worker and back takes longer than the call itself.
+constexpr size_t kBriefBytes = 512 * kKiB;
+
+void throw_if_failed(const Outcome& outcome) {
+  if (outcome.error) std::rethrow_exception(outcome.interrupt ? outcome.interrupt : outcome.error);
+}
+
+void wait_and_throw(Completion& completion) {
+  completion.wait(std::nullopt);
+  throw_if_failed({completion.error(), nullptr});
+}
+
+}  // namespace
+
+std::shared_ptr<Communicator> Communicator::create(GroupResources resources, std::string gpu_route,
+                                                   Duration timeout, InterruptChecks interrupts) {
+  auto communicator =
+      std::make_shared<Communicator>(std::move(resources), std::move(gpu_route), timeout, interrupts);
+  communicator->router_.host().messages().set_owner(communicator);
+  communicator->queue_.set_owner(communicator);
+  enlist(communicator);
+  return communicator;
+}
+
+Communicator::Communicator(GroupResources resources, std::string gpu_route, Duration timeout,
+                           InterruptChecks interrupts)
+    : control_(*resources.control),
+      load_(resources.load),
+      checks_(resources.checks),
+      interrupts_(interrupts),
+      timeout_(timeout),
+      router_(std::move(resources), std::move(gpu_route)),
+      polls_(router_.host().polls()) {}
+
+void Communicator::set_timeout(Duration timeout) {
+  timeout_ = timeout;
+  if (Transport* gpu = router_.gpu()) gpu->set_timeout(timeout);
+}
+
+bool Communicator::has_left(int rank) {
+  router_.host().probe(rank);
+  return control_.liveness.status(rank).gone();
+}
+
+void Communicator::abort(const std::string& what) { failure().record(abandonment(topology(), what)); }
+
+void Communicator::admit() {
+  if (CallbackScheduler* scheduler = CallbackScheduler::current()) scheduler->run_postponed();
+  failure().check();
+}
+
+void Communicator::refuse_capture(const Op& op) {
+  if (!op.signature.on_gpu || !router_.device_api().is_capturing(op.device)) return;
+  throw Failure(
+      Cause::kAborted,
+      c10::str("myext: ", name_of(op.signature.kind),
+               " cannot be captured in a CUDA graph, because the host takes part. Capture needs one "
+               "GPU per rank (the NCCL route), and one collective before it begins."));
+}
+
+CompletionPtr Communicator::collective(Op&& op) {
+  admit();
+  if (router_.for_collective(op) == nullptr) {
+    refuse_capture(op);
+    choose_gpu_route(op.device);
+  }
+  Launcher* const launcher = router_.for_collective(op)->launcher();
+  if (launcher == nullptr) {
+    refuse_capture(op);
+    return enqueue(std::move(op));
+  }
+  const bool capturing = router_.device_api().is_capturing(op.device);
+  if (checks_ == Checks::kAll && !capturing) {
+    Op comparison = op;
+    comparison.blocking = true;
+    enqueue(std::move(comparison));
+  }
+  return launch({&op, 1}, *launcher, capturing, [&] { return launcher->launch_collective(op, capturing); });
+}
+
+bool Communicator::launches_message(const Op& op) {
+  admit();
+  const Launcher* launcher = router_.for_message(op).launcher();
+  return launcher != nullptr && launcher->accepts_message(op);
+}
+
+CompletionPtr Communicator::launch_messages(std::span<Op> ops, bool batched) {
+  Launcher& launcher = *router_.for_message(ops.front()).launcher();
+  const bool capturing = router_.device_api().is_capturing(ops.front().device);
+  return launch(ops, launcher, capturing, [&] { return launcher.launch_messages(ops, batched, capturing); });
+}
+
+template <class Start>
+CompletionPtr Communicator::launch(std::span<Op> ops, const Launcher& launcher, bool capturing,
+                                   const Start& start) {
+  for (const Op& op : ops)
+    history_.close(history_.open(op.signature, 0, op.bytes()), History::State::kDelegated);
+  LaunchPtr launched;
+  try {
+    launched = start();
+  } catch (const std::exception&) {
+    fail_and_throw(ops.front().signature.kind);
+  }
+  if (!launched) return nullptr;
+  using enum StreamCompletion::HostWaits;
+  const auto host_waits = capturing ? kNever : launcher.waits_block() ? kAlways : kWithTimeout;
+  auto completion = std::make_shared<StreamCompletion>(*this, ops.front(), std::move(launched), host_waits);
+  if (!ops.front().blocking) return completion;
+  wait_and_throw(*completion);
+  return nullptr;
+}
+
+CompletionPtr Communicator::post_message(Op&& op) {
+  refuse_capture(op);
+  control_.progress.note(op.signature);
+  auto completion = std::make_shared<MessageCompletion>(*this, op);
+  completion->post(router_.for_message(op), op);
+  return completion;
+}
+
+void Communicator::choose_gpu_route(c10::Device device) {
+  enqueue({.signature = {.kind = Kind::kGpuSetup}, .device = device, .blocking = true});
+}
+
+void Communicator::connect_gpu(c10::Device device) {
+  if (router_.gpu() == nullptr) choose_gpu_route(device);
+  router_.gpu()->connect();
+}
+
+// A wait that does not poll cannot run Python's signal handlers, so then the worker runs everything.
+CompletionPtr Communicator::enqueue(Op&& op) {
+  const bool blocking = op.blocking;
+  const bool on_caller = blocking && polls_;
+  const auto run_here = [&](const Provenance& provenance) {
+    throw_if_failed(execute(op, provenance, true, nullptr));
+  };
+  if (on_caller && queue_.try_run(run_here)) return nullptr;
+  const bool brief = polls_ && op.device.is_cpu() && op.bytes() <= kBriefBytes;
+  const Queue::Start on_worker = brief ? Queue::Start::kSoon : Queue::Start::kNow;
+  auto job = std::make_shared<CollectiveJob>(*this, std::move(op));
+  queue_.push(job, on_caller ? Queue::Start::kNever : on_worker);
+  if (!blocking) return job;
+  wait_and_throw(*job);
+  return nullptr;
+}
+
+WaitPolicy Communicator::policy(std::optional<Duration> timeout, bool on_caller) const {
+  const Spin spin = load_.crowded() ? Spin::crowded() : on_caller ? Spin::foreground() : Spin::background();
+  return {timeout.value_or(timeout_), polls_ ? spin : Spin::none(),
+          on_caller ? interrupts_.on_caller : interrupts_.on_helper, on_caller};
+}
+
+Outcome Communicator::execute(Op& op, const Provenance& provenance, bool on_caller,
+                              const Event* inputs_ready) {
+  if (failure().happened()) return {std::make_exception_ptr(failure().get()), nullptr};
+  op.signature.origin = provenance.origin();
+  op.signature.contested = provenance.contested() ? 1 : 0;
+  const uint64_t ticket = history_.open(op.signature, control_.progress.enter(op.signature), op.bytes());
+  try {
+    std::optional<StreamFork> aside;
+    if (inputs_ready != nullptr) aside.emplace(job_stream_.on(op.device), *inputs_ready);
+    dispatch(op, policy(op.timeout, on_caller));
+    if (aside) synchronize_current_stream(op.device);
+  } catch (const std::exception&) {
+    history_.close(ticket, History::State::kFailed);
+    return fail_with_current_exception(op.signature.kind);
+  }
+  control_.progress.finish();
+  history_.close(ticket, History::State::kDone);
+  return {};
+}
+
+void Communicator::dispatch(Op& op, const WaitPolicy& policy) {
+  if (op.signature.kind == Kind::kGpuSetup) return router_.choose_gpu_route(op, policy);
+  // Users of NCCL rely on a barrier to wait for the group's GPU work.
+  if (Transport* gpu = router_.gpu(); gpu != nullptr && op.signature.kind == Kind::kBarrier) {
+    if (!poll_device(policy, [&] { return !gpu->backlog().collectives; })) {
+      throw control_.detector.time_out_collective(policy.timeout);
+    }
+  }
+  router_.for_collective(op)->run(op, policy);
+}
+
+// Polls, so that a dead peer or Ctrl-C still ends the wait.
+bool Communicator::poll_device(const WaitPolicy& policy, const std::function<bool()>& done) {
+  const Clock::time_point start = Clock::now();
+  while (true) {
+    // In this order, because aborting the work also ends it.
+    const bool ended = done();
+    failure().check();
+    if (ended || policy.expired(start)) return ended;
+    std::this_thread::sleep_for(since(start) < kTick ? 20us : 5ms);
+  }
+}
+
+Outcome Communicator::fail_with_current_exception(Kind kind) {
+  const auto fail = [&](const Failure& cause) { return std::make_exception_ptr(failure().record(cause)); };
+  try {
+    throw;
+  } catch (const Failure& cause) {
+    return {fail(cause), nullptr};
+  } catch (const Interrupted& interrupt) {
+    return {fail(interruption(topology(), kind)), interrupt.raised ? std::current_exception() : nullptr};
+  } catch (const std::exception& error) {
+    return {fail(abandonment(topology(), std::string("failed during ") + name_of(kind), words_of(error))),
+            nullptr};
+  }
+}
+
+void Communicator::fail_and_throw(Kind kind) {
+  const Outcome outcome = fail_with_current_exception(kind);
+  std::rethrow_exception(outcome.interrupt ? outcome.interrupt : outcome.error);
+}
+
+}  // namespace myext

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "common/history.h"
+#include "runtime/queue.h"
+#include "runtime/router.h"
+#include "runtime/stall_clock.h"
+#include "transport/streams.h"
+
+namespace myext {
+
+// How a wait learns that the user wants it to end. Each throws `Interrupted`.
+struct InterruptChecks {
+  void (*on_caller)(Clock::time_point wait_start) = nullptr;
+  void (*on_helper)(Clock::time_point wait_start) = nullptr;
+};
+
+// One process group on this rank: decides which thread serves each call, and turns whatever goes wrong into
+// the group's failure. Its methods throw `Failure`, `Interrupted`, or an error in an argument.
+class Communicator : public std::enable_shared_from_this<Communicator> {
+ public:
+  static std::shared_ptr<Communicator> create(GroupResources resources, std::string gpu_route,
+                                              Duration timeout, InterruptChecks interrupts);
+  Communicator(GroupResources resources, std::string gpu_route, Duration timeout, InterruptChecks interrupts);
+
+  const Topology& topology() const { return control_.topology; }
+  FirstFailure& failure() { return control_.failure; }
+  const History& history() const { return history_; }
+  const Router& router() const { return router_; }
+  Duration timeout() const { return timeout_; }
+  void set_timeout(Duration timeout);
+  // For a rank on another host, the answer may only be known when asked again.
+  bool has_left(int rank);
+
+  // Null for a blocking call.
+  CompletionPtr collective(Op&& op);
+  // Whether the message is launched on a stream, and may therefore be part of a batch. If not, it is posted.
+  bool launches_message(const Op& op);
+  CompletionPtr launch_messages(std::span<Op> ops, bool batched);
+  CompletionPtr post_message(Op&& op);
+  // Collective: chooses the GPU route, and makes the connections that its first call would.
+  void connect_gpu(c10::Device device);
+
+  void abort(const std::string& what);
+  // Lets pending operations finish while they make progress, and then ends them.
+  void drain();
+  // After `drain`.
+  void close();
+  // For all communicators of this process.
+  static void prepare_all_for_exit();
+
+ private:
+  friend class CollectiveJob;
+  friend class MessageCompletion;
+  friend class StreamCompletion;
+
+  // Calls: communicator.cpp.
+  void admit();
+  void refuse_capture(const Op& op);
+  void choose_gpu_route(c10::Device device);
+  CompletionPtr enqueue(Op&& op);
+  template <class Start>
+  CompletionPtr launch(std::span<Op> ops, const Launcher& launcher, bool capturing, const Start& start);
+  WaitPolicy policy(std::optional<Duration> timeout, bool on_caller) const;
+  // With the queue's turn. A GPU call that was queued comes with `inputs_ready`, and is complete on return.
+  Outcome execute(Op& op, const Provenance& provenance, bool on_caller, const Event* inputs_ready);
+  void dispatch(Op& op, const WaitPolicy& policy);
+  // Returns false at the timeout.
+  bool poll_device(const WaitPolicy& policy, const std::function<bool()>& done);
+  // Within a catch block: fails the group with the current exception.
+  Outcome fail_with_current_exception(Kind kind);
+  [[noreturn]] void fail_and_throw(Kind kind);
+
+  // The end: shutdown.cpp.
+  static void enlist(const std::shared_ptr<Communicator>& communicator);
+  Backlog backlog();
+  bool idle();
+  uint64_t progress() const;
+  // Gives up when nothing has moved for a while.
+  bool await_idle();
+  void prepare_for_exit();
+
+  ControlBlock& control_;
+  const HostLoad load_;
+  const Checks checks_;
+  const InterruptChecks interrupts_;
+  std::atomic<Duration> timeout_;
+  History history_;
+  StallClock stall_clock_;
+  SideStream job_stream_;
+  Router router_;
+  const bool polls_;
+  Queue queue_;
+};
+
+}  // namespace myext

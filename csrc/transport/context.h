@@ -1,0 +1,45 @@
+#pragma once
+
+#include <memory>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "control/control_block.h"
+#include "transport/device.h"
+
+namespace myext {
+
+class BootstrapChannel;
+class HostTransport;
+
+// How far the ranks' calls are compared before data moves.
+enum class Checks : uint8_t { kHost, kNetwork, kAll };
+
+// How busy a host is. Its ranks agree on this.
+struct HostLoad {
+  int cores;      // That the host's ranks may use between them.
+  int job_ranks;  // On this host, in or out of this group.
+
+  bool crowded() const { return job_ranks > cores; }
+  int cores_per_rank() const { return cores / job_ranks; }
+};
+
+// What a group's set-up provides for its transports.
+struct GroupResources {
+  std::shared_ptr<ControlBlock> control;
+  HostLoad load;
+  Checks checks;
+  c10::intrusive_ptr<c10d::Backend> gloo;  // If the group spans hosts.
+  std::unique_ptr<DeviceApi> device_api;
+};
+
+// What a transport is made from. The last three are for those of GPU tensors.
+struct TransportContext {
+  GroupResources& resources;
+  HostTransport* host = nullptr;
+  BootstrapChannel* channel = nullptr;
+  c10::Device device = c10::kCPU;
+
+  ControlBlock& control() const { return *resources.control; }
+};
+
+}  // namespace myext

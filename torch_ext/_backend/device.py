@@ -1,0 +1,113 @@
+"""The GPU services that torch offers only in Python. The C++ transports call these."""
+
+import base64
+import contextlib
+import copy
+import logging
+import os
+import pickle
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from torch_ext._compat import backends, cuda
+
+
+class Location(NamedTuple):
+    """Where a rank's GPU really is. Device indices say nothing, since each process may see other devices."""
+
+    gpu: str
+    card: str
+    """MIG slices are GPUs of their own, on one card."""
+    has_nccl: bool
+
+
+def _card(properties: Any, host: int) -> str:
+    address = f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}"
+    return f"{address} of host {host}"
+
+
+def identify(properties: Any, host: int, rocm: bool) -> str:
+    """A name that two ranks have alike exactly if they use one GPU."""
+    # Some AMD GPUs have no unique id, and all report the same one.
+    return f"{properties.uuid} at {_card(properties, host)}" if rocm else str(properties.uuid)
+
+
+def _nccl_variables() -> dict[str, str]:
+    """What ProcessGroupNCCL is made with, so that it reports errors and never ends the process."""
+    defaults = {
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "250",  # It would wait a minute for a dump before it reports.
+        "TORCH_NCCL_ENABLE_MONITORING": "0",  # After a timeout the monitor would end the process, in 480 s.
+    }
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # Abort the communicator, and no more.
+        "TORCH_NCCL_BLOCKING_WAIT": "0",  # It would have no watchdog, and so no timeout. We block instead.
+    }
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@dataclass
+class DeviceApi:
+    """One group's access to its GPU: the Python half of csrc/transport/device.h."""
+
+    store: dist.Store
+    name: str
+    rank: int
+    global_ranks: Sequence[int]
+    host: int
+    timeout: timedelta
+    nccl_options: Any = None
+
+    def locate(self, device: torch.device) -> Location:
+        properties = torch.cuda.get_device_properties(device)
+        gpu = identify(properties, self.host, rocm=bool(torch.version.hip))
+        return Location(gpu, _card(properties, self.host), dist.is_nccl_available())
+
+    def allocate_shared(self, device: torch.device, size: int) -> tuple[torch.Tensor, list[str]]:
+        """Shares memory as torch.multiprocessing does. Each ticket holds one reference to it."""
+        memory = torch.empty(size, dtype=torch.uint8, device=device)
+        handles = [cuda.export_ipc_handle(memory) for _ in self.global_ranks[1:]]
+        return memory, ["", *(base64.b64encode(pickle.dumps(handle)).decode() for handle in handles)]
+
+    def open_shared(self, device: torch.device, ticket: str) -> torch.Tensor:
+        storage = cuda.open_ipc_handle(device, pickle.loads(base64.b64decode(ticket)))
+        return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+    def collect_shared(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.ipc_collect()
+
+    def create_nccl(self) -> Any:
+        nccl = dist.ProcessGroupNCCL
+        # Other groups may have been given the same options.
+        options = (
+            copy.deepcopy(self.nccl_options)
+            if isinstance(self.nccl_options, nccl.Options)
+            else nccl.Options()
+        )
+        backends.set_timeout(options, self.timeout)
+        options.global_ranks_in_group = list(self.global_ranks)
+        options.group_name = self.name  # type: ignore[assignment]
+        with _environment(_nccl_variables()):
+            return nccl(self.store, self.rank, len(self.global_ranks), options)
+
+    def is_capturing(self, device: torch.device) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def warn(self, message: str) -> None:
+        logging.getLogger("torch_ext").warning(message)
