@@ -33,6 +33,7 @@ Callback::Callback(uint64_t origin, std::function<void()> body)
   if (const CallbackScheduler* scheduler = CallbackScheduler::current()) {
     parent_group_ = scheduler->group_;
     parent_epoch_ = scheduler->place_.epoch;
+    descend_from(scheduler->running_);
   }
   LiveCallbacks& live = live_callbacks();
   const std::scoped_lock lock(live.mutex);
@@ -47,6 +48,14 @@ Callback::~Callback() {
   --live.count;
 }
 
+void Callback::descend_from(const CallbackPtr& parent) {
+  if (!parent) return;
+  ancestors_.emplace(parent->epoch_, parent);
+  for (const auto& ancestor : parent->ancestors_) {
+    if (!ancestor.second.expired()) ancestors_.insert(ancestor);
+  }
+}
+
 Provenance Provenance::here() {
   const CallbackScheduler* scheduler = CallbackScheduler::current();
   return {latest_epoch, scheduler != nullptr ? scheduler->running_ : nullptr};
@@ -55,14 +64,12 @@ Provenance Provenance::here() {
 bool Provenance::contested() const {
   LiveCallbacks& live = live_callbacks();
   if (live.count == 0) return false;
-  const auto encloses_call = [&](const Callback* callback) {
-    const Callback* link = caller.get();
-    while (link != nullptr && link != callback) link = link->enclosing_.get();
-    return link != nullptr;
+  const auto is_ordered = [&](const Callback& other) {
+    return caller && (caller.get() == &other || caller->ancestors_.contains(other.epoch_));
   };
   const std::scoped_lock lock(live.mutex);
   return std::any_of(live.by_epoch.begin(), live.by_epoch.upper_bound(epoch),
-                     [&](const auto& entry) { return !encloses_call(entry.second); });
+                     [&](const auto& entry) { return !is_ordered(*entry.second); });
 }
 
 CallbackScheduler::Frame::Frame(CallbackScheduler& scheduler, Place place, CallbackPtr callback)
@@ -104,7 +111,7 @@ void CallbackScheduler::schedule(CallbackPtr callback) {
 }
 
 void CallbackScheduler::run(Place place, const CallbackPtr& callback) {
-  callback->enclosing_ = running_;
+  callback->descend_from(running_);
   const Frame frame(*this, place, callback);
   std::exchange(callback->body_, nullptr)();
 }

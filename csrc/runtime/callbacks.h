@@ -41,13 +41,16 @@ class Callback {
   friend class CallbackScheduler;
   friend struct Provenance;
 
+  void descend_from(const CallbackPtr& parent);
+
   const uint64_t origin_;
   std::function<void()> body_;
   const Epoch epoch_;
   // If the callback that attached this one had a group's turn, this one has its place in that group.
   const PendingCalls* parent_group_ = nullptr;
   Epoch parent_epoch_ = 0;
-  CallbackPtr enclosing_;  // The callback within which this one runs.
+  // Those that have attached it or completed its future, at any remove. Their calls cannot race with its own.
+  std::map<Epoch, std::weak_ptr<Callback>> ancestors_;
   std::multimap<Epoch, const Callback*>::iterator listing_;
 };
 
