@@ -90,6 +90,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::atomic<Duration> timeout_;
   History history_;
   StallClock stall_clock_;
+  // Set by `close`, for the handles that outlive it.
+  const std::shared_ptr<std::optional<Failure>> final_failure_ = std::make_shared<std::optional<Failure>>();
   SideStream job_stream_;
   Router router_;
   const bool polls_;

@@ -96,7 +96,10 @@ void MessageCompletion::wait(std::optional<Duration> timeout) {
 
 void StreamCompletion::wait(std::optional<Duration> timeout) {
   const auto communicator = owner_.lock();
-  if (!communicator) return launch_->order_current_stream();
+  if (!communicator) {
+    if (*final_failure_) throw Failure(**final_failure_);  // An aborted call ends, but without its data.
+    return launch_->order_current_stream();
+  }
   try {
     communicator->failure().check();
     launch_->order_current_stream();

@@ -66,6 +66,7 @@ class StreamCompletion final : public Handle<Completion> {
       : Handle(communicator),
         signature_(op.signature),
         timeout_(op.timeout),
+        final_failure_(communicator.final_failure_),
         launch_(std::move(launch)),
         host_waits_(host_waits) {}
 
@@ -78,6 +79,7 @@ class StreamCompletion final : public Handle<Completion> {
  private:
   const Signature signature_;
   const std::optional<Duration> timeout_;
+  const std::shared_ptr<const std::optional<Failure>> final_failure_;
   const LaunchPtr launch_;
   const HostWaits host_waits_;
 };

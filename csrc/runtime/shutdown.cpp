@@ -106,6 +106,7 @@ void Communicator::close() {
   queue_.close();
   queue_.abandon(std::make_exception_ptr(abandonment(topology(), "called destroy with operations pending")));
   if (Transport* gpu = router_.gpu()) gpu->close();
+  if (failure().happened()) *final_failure_ = failure().get();
   control_.liveness.leave();
   router_.host().close();
 }

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 
 #include "transport/sparse.h"
+#include "transport/streams.h"
 
 namespace myext {
 namespace {
@@ -31,7 +32,16 @@ HostTransport::HostTransport(const TransportContext& context, Aliasing aliasing)
                 context.control().detector) {}
 
 void HostTransport::run(Op& op, const WaitPolicy& policy) {
-  if (op.signature.kind == Kind::kSparseAllReduce) return sparse_all_reduce(*this, op, policy);
+  if (op.signature.kind == Kind::kSparseAllReduce) {
+    sparse_all_reduce(*this, op, policy);
+  } else {
+    run_dense(op, policy);
+  }
+  // A copy to a GPU may end with a kernel, which a barrier or a call from another stream would overtake.
+  if (op.signature.on_gpu) synchronize_current_stream(op.device);
+}
+
+void HostTransport::run_dense(Op& op, const WaitPolicy& policy) {
   // Beside the user's computation, more threads would only take cores from it.
   const int own_cores = policy.on_caller ? load_.cores_per_rank() : 1;
   slots_.use_threads(own_cores > 1 ? std::min(at::get_num_threads(), own_cores) : 1);

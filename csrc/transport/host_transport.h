@@ -45,6 +45,8 @@ class HostTransport : public Transport {
   algorithms::Slots& slots() { return slots_; }
 
  private:
+  void run_dense(Op& op, const WaitPolicy& policy);
+
   const Topology& topology_;
   const Progress& progress_;
   const HostLoad load_;

@@ -28,8 +28,10 @@ inline c10::Stream pool_stream(c10::Device device) {
 inline void synchronize_current_stream(c10::Device device) { current_stream(device).synchronize(); }
 
 // Keeps the caching allocator from reusing the tensor's memory before the current stream is done with it.
+// Tensor::record_stream would crash on a lazily conjugated or negated tensor.
 inline void record_current_stream(const at::Tensor& tensor) {
-  tensor.record_stream(current_stream(tensor.device()));
+  c10::impl::VirtualGuardImpl(tensor.device().type())
+      .recordDataPtrOnStream(tensor.storage().data_ptr(), current_stream(tensor.device()));
 }
 
 // A stream for each device, taken on first need and kept: the pool is small and handed out in turn, and the

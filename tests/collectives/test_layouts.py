@@ -78,8 +78,6 @@ def test_lazily_conjugated_inputs_count_as_their_values(job):
 @pytest.mark.parametrize("async_op", [False, True], ids=["blocking", "async"])
 @on_every_rank
 def test_lazily_negated_and_conjugated_outputs_are_written(job, async_op):
-    if async_op and job.placement.route == "nccl":
-        return  # TODO: record_stream crashes on a lazy view.
     for form in PRIMITIVES:
         case = Case(form, outputs=("neg", "contiguous"), root=0, async_op=async_op)
         check(job, case)

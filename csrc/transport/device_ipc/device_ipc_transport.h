@@ -28,7 +28,6 @@ class DeviceIpcTransport final : public Transport {
   size_t device_bytes() const override {
     return bounce_memory_.nbytes() + (slot_memory_.defined() ? slot_memory_.nbytes() : 0);
   }
-  void prepare_for_exit() override { finish(); }
   void close() override;
 
  private:

@@ -44,8 +44,6 @@ void record_current_stream_for(const Op& op) {
   }
 }
 
-bool is_pending(const LaunchPtr& launch) { return !launch || !launch->done(); }
-
 }  // namespace
 
 void NcclTransport::require(const Placement& placement) {
@@ -58,6 +56,7 @@ NcclTransport::NcclTransport(const TransportContext& context)
     : host_(*context.host),
       topology_(host_.topology()),
       failure_(context.control().failure),
+      detector_(context.control().detector),
       progress_(context.control().progress),
       liveness_(context.control().liveness),
       device_(context.device),
@@ -87,14 +86,14 @@ LaunchPtr NcclTransport::launch_collective(Op& op, bool capturing) {
   }
   std::unique_lock lock(mutex_);
   // Before NCCL is called, which blocks while it connects: the watchdog must know that we need the peers.
-  last_call_ = op.signature;
+  last_call_ = last_collective_call_ = op.signature;
   progress_.note_delegated(op.signature);
   captured_ = captured_ || capturing;
   // A capture may not depend on work outside it.
   if (!capturing) {
     last_collective_.block(op.device);
     // They keep their tensors alive.
-    std::erase_if(last_message_, [](const auto& entry) { return !is_pending(entry.second); });
+    std::erase_if(last_message_, [](const auto& entry) { return !entry.second.pending(); });
   }
   lock.unlock();
 
@@ -134,7 +133,7 @@ LaunchPtr NcclTransport::launch_messages(std::span<Op> ops, bool batched, bool c
     captured_ = captured_ || capturing;
     for (const Op& op : ops) {
       last_call_ = op.signature;
-      if (!capturing) last_message_[{op.signature.root, op.signature.kind}] = launch;
+      if (!capturing) last_message_[{op.signature.root, op.signature.kind}] = {op.signature, launch};
     }
   };
   const PlainTensorOps plain;
@@ -166,8 +165,8 @@ LaunchPtr NcclTransport::launch_messages(std::span<Op> ops, bool batched, bool c
 Backlog NcclTransport::backlog() {
   const std::scoped_lock lock(mutex_);
   Backlog backlog{.collectives = !last_collective_.query()};
-  for (const auto& [key, launch] : last_message_) {
-    if (is_pending(launch)) (key.second == Kind::kSend ? backlog.sends : backlog.receives) = true;
+  for (const auto& [key, message] : last_message_) {
+    if (message.pending()) (key.second == Kind::kSend ? backlog.sends : backlog.receives) = true;
   }
   return backlog;
 }
@@ -178,7 +177,7 @@ bool NcclTransport::awaits(int rank, const RankStatus& peer) {
   // Replays of a graph pass us by, so any death may have left one stuck.
   if (captured_ && peer.presence == Presence::kDied) return true;
   return !last_collective_.query() || std::ranges::any_of(last_message_, [&](const auto& entry) {
-    return entry.first.first == rank && is_pending(entry.second);
+    return entry.first.first == rank && entry.second.pending();
   });
 }
 
@@ -200,14 +199,29 @@ void NcclTransport::check_peer(int rank, uint64_t issued) {
   failure_.record(departure(topology_, activity, rank, peer));
 }
 
+void NcclTransport::check_nccl() {
+  const c10d::ErrorType error = nccl_->getError();
+  if (error == c10d::ErrorType::SUCCESS) return;
+  if (error != c10d::ErrorType::TIMEOUT) {
+    failure_.record(abandonment(topology_, "had an error in NCCL", "see NCCL's log"));
+    return;
+  }
+  // NCCL does not say which call it was.
+  std::unique_lock lock(mutex_);
+  const auto message =
+      std::ranges::find_if(last_message_, [](const auto& entry) { return entry.second.pending(); });
+  const bool of_message = last_collective_.query() && message != last_message_.end();
+  const Signature late = of_message ? message->second.call : last_collective_call_;
+  lock.unlock();
+  detector_.time_out(nccl_->getBackendOptions()->timeout, late);
+}
+
 void NcclTransport::watch() {
   try {
     const uint64_t issued = progress_.delegated();
     for (int rank = 0; rank < topology_.size() && !failure_.happened(); ++rank) check_peer(rank, issued);
     // A departure explains NCCL's error better, and is reported shortly.
-    if (!failure_.happened() && awaited_since_.empty() && nccl_->getError() != c10d::ErrorType::SUCCESS) {
-      failure_.record(abandonment(topology_, "had a timeout or an error in NCCL", "see NCCL's log"));
-    }
+    if (!failure_.happened() && awaited_since_.empty()) check_nccl();
     if (failure_.happened()) std::call_once(ended_, [this] { nccl_->abort(); });
   } catch (const std::exception& error) {
     failure_.record(abandonment(topology_, "had an error on its GPU", error.what()));

@@ -32,6 +32,13 @@ class NcclTransport final : public Transport, private Launcher {
   void close() override;
 
  private:
+  struct Message {
+    Signature call;
+    LaunchPtr launch;  // Null while NCCL is being called, which may block.
+
+    bool pending() const { return !launch || !launch->done(); }
+  };
+
   bool accepts_message(const Op& op) const override;
   bool waits_block() const override { return waits_block_; }
   LaunchPtr launch_collective(Op& op, bool capturing) override;
@@ -40,11 +47,13 @@ class NcclTransport final : public Transport, private Launcher {
   c10::intrusive_ptr<c10d::Work> post_batch(std::span<const Op> ops);
   void watch();
   void check_peer(int rank, uint64_t issued);
+  void check_nccl();
   bool awaits(int rank, const RankStatus& peer);
 
   HostTransport& host_;
   const Topology& topology_;
   FirstFailure& failure_;
+  FaultDetector& detector_;
   Progress& progress_;
   const Liveness& liveness_;
   const c10::Device device_;
@@ -57,8 +66,9 @@ class NcclTransport final : public Transport, private Launcher {
   Signature last_call_;
   // Each collective starts after this and moves it: NCCL orders its own kernels, but not our copies.
   Event last_collective_;
-  // By peer and direction, in which NCCL keeps order. Null while NCCL is being called, which may block.
-  std::map<std::pair<int, Kind>, LaunchPtr> last_message_;
+  Signature last_collective_call_;
+  // By peer and direction, in which NCCL keeps order.
+  std::map<std::pair<int, Kind>, Message> last_message_;
   bool captured_ = false;
 
   std::map<int, Clock::time_point> awaited_since_;  // The watchdog's alone.
