@@ -58,6 +58,14 @@ class Member:
         assert tensor.tolist() == [sum(2**rank for rank in members)] * 4
 
 
+@contextlib.contextmanager
+def new_group(**options):
+    """A group of all ranks, which a test may use up or break without harm to its job."""
+    group = dist.new_group(**options)
+    yield group
+    dist.destroy_process_group(group)
+
+
 def run_fresh(placement, body, **options):
     """Calls `body(member)` on new processes that have no group yet."""
 

@@ -2,15 +2,18 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests import stand_in
 from tests.jobs import on_every_rank
+from tests.reference import assert_same
 
 COUNT = 2**16
 any_layout = pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
+any_mode = pytest.mark.parametrize("async_op", [False, True], ids=["blocking", "async"])
 
 
 def on_late_streams(test):
@@ -31,8 +34,28 @@ def stall(job):
         torch.cuda._sleep(100_000_000)
 
 
+def synchronize(job):
+    torch.accelerator.current_stream(job.device).synchronize()
+
+
 def written_late(job, value, step=1):
     tensor = job.full(-1, COUNT * step)[::step]
-    torch.accelerator.current_stream().synchronize()
+    synchronize(job)
     stall(job)
     return tensor.fill_(value)
+
+
+@contextlib.contextmanager
+def litter(job):
+    """Overwrites the memory that has just been freed, and checks that nothing writes it in the block."""
+    tensors = [job.full(-1, count) for count in (COUNT, 2 * COUNT) for _ in range(8)]
+    synchronize(job)
+    yield
+    torch.accelerator.synchronize()
+    for tensor in tensors:
+        assert_same(tensor, torch.full(tensor.shape, -1.0))
+
+
+def on_other_gpu(job):
+    """The same rank on the stand-in's other device."""
+    return replace(job, device=torch.device(job.device.type, 1 - job.device.index))

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from tests.collectives.forms import reduce_scatter_single
-from tests.gpu.lateness import any_layout
+from tests.gpu.lateness import any_layout, any_mode
 from tests.jobs import on_every_rank
 from tests.placements import CUDA_NCCL, CUDA_SHARED, CUDA_STAGED, NCCL, SHARED, STAGED, placed
 from tests.reference import assert_same
@@ -14,7 +14,7 @@ from tests.stand_in import capturing
 
 @placed(CUDA_NCCL)
 @any_layout
-@pytest.mark.parametrize("async_op", [False, True], ids=["blocking", "async"])
+@any_mode
 @on_every_rank
 def test_a_graph_replays_collectives_on_nccl(job, async_op, step):
     whole, own = job.full(0, 4 * job.size * step)[::step], job.full(0)

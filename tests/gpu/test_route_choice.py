@@ -1,76 +1,92 @@
 """Which route each placement of ranks gets."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.distributed as dist
-from torch_ext._backend.gpu import Location, Platform, choose_route
 
 import torch_ext
+from tests import stand_in
 from tests.jobs import on_every_rank, run_fresh
-from tests.placements import PAIR, STAGED, Placement, placed
+from tests.placements import PAIR, STAGED, placed
+from torch_ext._backend.device import DeviceApi
 
 
-def locations(hosts, gpus, has_nccl=True):
-    return [Location(int(host), gpu, has_nccl) for host, gpu in zip(hosts, gpus, strict=True)]
+def outcome(job, hosts, gpus, buses=None, *, without_nccl=(), hip=None, setting="auto"):
+    """The route or the error of a group of the job's first ranks, with these hosts, GPUs and PCI buses."""
+    is_member = job.rank < len(hosts)
+    with pytest.MonkeyPatch.context() as patch:
+        if is_member:
+            card = stand_in.properties(gpus[job.rank], ord((buses or gpus)[job.rank]))
+            patch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+            patch.setattr(torch.version, "hip", hip)
+            patch.setattr(dist, "is_nccl_available", lambda: job.rank not in without_nccl)
+            patch.setenv("MYEXT_HOST_ID", hosts[job.rank])
+            patch.setenv("MYEXT_GPU_ROUTE", setting)
+        group = dist.new_group(list(range(len(hosts))))
+        if not is_member:
+            return None
+        try:
+            job.check_group(group)
+            return torch_ext.group_info(group).gpu_route
+        except dist.DistBackendError as error:
+            return str(error)
+        finally:
+            dist.destroy_process_group(group)
 
 
+def route_of(job, hosts, *cards, **options):
+    outcomes = job.run(lambda member: outcome(member, hosts, *cards, **options))[: len(hosts)]
+    assert len(set(outcomes)) == 1, outcomes
+    return outcomes[0]
+
+
+@placed(STAGED)
 @pytest.mark.parametrize(
     ("hosts", "gpus", "with_nccl", "without"),
     [
-        ("0", "a", "nccl", "shared"),
-        ("000", "aaa", "shared", "shared"),
-        ("000", "abc", "nccl", "host"),
-        ("0011", "abcd", "nccl", "host"),
-        ("0000", "aabb", "host", "host"),
-        ("0011", "aabb", "host", "host"),
-        ("01", "aa", "host", "host"),  # Containers that share a GPU but no memory.
+        ("a", "0", "nccl", "shared"),
+        ("aaa", "000", "shared", "shared"),
+        ("aaa", "012", "nccl", "host"),
+        ("aba", "012", "nccl", "host"),
+        ("aaa", "001", "host", "host"),
+        ("aba", "010", "host", "host"),
+        ("ab", "00", "host", "host"),  # Containers that share a GPU but no memory.
     ],
 )
-def test_the_route_follows_from_the_placement(hosts, gpus, with_nccl, without):
-    assert choose_route(locations(hosts, gpus), "auto") == with_nccl
-    assert choose_route(locations(hosts, gpus, has_nccl=False), "auto") == without
+def test_the_route_follows_from_the_placement_and_all_ranks_need_nccl(job, hosts, gpus, with_nccl, without):
+    assert route_of(job, hosts, gpus) == with_nccl
+    assert route_of(job, hosts, gpus, without_nccl=[len(hosts) - 1]) == without
 
 
-def test_one_rank_without_nccl_rules_it_out():
-    assert choose_route([Location(0, "a", True), Location(0, "b", False)], "auto") == "host"
-
-
+@placed(STAGED)
 @pytest.mark.parametrize("setting", ["shared", "nccl", "host"])
-def test_a_route_can_be_forced(setting):
-    assert choose_route(locations("00", "aa"), setting) == setting
+def test_a_route_can_be_forced(job, setting):
+    assert route_of(job, "aa", "00", setting=setting) == setting
 
 
+@placed(STAGED)
 @pytest.mark.parametrize("setting", ["shared", "nccl"])
-def test_a_forced_route_that_cannot_work_is_refused(setting):
-    with pytest.raises(ValueError, match=f"MYEXT_GPU_ROUTE={setting} needs"):
-        choose_route(locations("00", "ab", has_nccl=False), setting)
+def test_a_forced_route_that_cannot_work_is_refused(job, setting):
+    errors = job.run(lambda member: outcome(member, "aaa", "012", without_nccl=[1], setting=setting))
+    assert all(f"MYEXT_GPU_ROUTE={setting} needs" in error for error in errors)
 
 
+@placed(STAGED)
 @pytest.mark.parametrize(
-    ("hip", "gpus", "route"),
+    ("hip", "hosts", "gpus", "buses", "route"),
     [
-        # A GPU is (host, uuid, PCI bus). Every rank calls its GPU cuda:0.
-        (None, [(0, "a", 1), (0, "b", 2)], "nccl"),
-        (None, [(0, "a", 1), (0, "a", 1)], "shared"),
-        (None, [(0, "MIG-a", 1), (0, "MIG-b", 1)], "nccl"),
-        ("6.4", [(0, "a", 1), (0, "a", 1)], "shared"),
-        ("6.4", [(0, "blank", 1), (0, "blank", 2)], "nccl"),
-        ("6.4", [(0, "blank", 1), (1, "blank", 1)], "nccl"),
-        ("6.4", [(0, "blank", 1), (0, "blank", 1), (0, "blank", 2)], "host"),
+        pytest.param(None, "aa", "01", "00", "host", id="MIG slices of one card"),
+        pytest.param(None, "aa", "01", "01", "nccl", id="MIG slices of two cards"),
+        pytest.param(None, "aa", "00", "00", "shared", id="one MIG slice"),
+        pytest.param(None, "ab", "01", "00", "nccl", id="one bus on two hosts"),
+        pytest.param("6.4", "aa", "00", "00", "shared", id="one AMD card"),
+        pytest.param("6.4", "aa", "00", "01", "nccl", id="AMD cards with one id"),
+        pytest.param("6.4", "ab", "00", "00", "nccl", id="AMD cards with one id and bus"),
+        pytest.param("6.4", "aaa", "000", "001", "host", id="three ranks on two AMD cards"),
     ],
 )
-def test_gpus_are_told_apart_by_identity_on_cuda_and_rocm(hip, gpus, route, monkeypatch):
-    monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
-    found = []
-    for rank, (host, uuid, bus) in enumerate(gpus):
-        properties = SimpleNamespace(uuid=uuid, pci_domain_id=0, pci_bus_id=bus, pci_device_id=0)
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _, properties=properties: properties)
-        platform = Platform(None, "default", rank, range(len(gpus)), host, None, "auto")
-        found.append(platform.locate(torch.device("cuda:0")))
-    assert platform.choose_route(found) == route
+def test_cards_are_told_apart_by_identity_on_cuda_and_rocm(job, hip, hosts, gpus, buses, route):
+    assert route_of(job, hosts, gpus, buses, hip=hip) == route
 
 
 @placed(STAGED)
@@ -86,28 +102,6 @@ def test_each_group_chooses_for_itself_at_its_first_gpu_collective(job):
             dist.destroy_process_group(group)
 
 
-@pytest.mark.parametrize(("hosts", "gpus", "route"), [("aba", "012", "nccl"), ("aba", "010", "host")])
-def test_ranks_on_several_hosts_agree_on_the_route(hosts, gpus, route):
-    def body(job):
-        job.init()
-        job.check_group()
-        return torch_ext.group_info().gpu_route
-
-    assert run_fresh(Placement("spread", hosts, gpus=gpus), body) == [route] * 3
-
-
-def test_the_setting_reaches_the_group():
-    def body(job):
-        for route in ("host", "nccl", "shared"):
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setenv("MYEXT_GPU_ROUTE", route)
-                group = dist.new_group() if dist.is_initialized() else job.init()
-            job.check_group(group)
-            assert torch_ext.group_info(group).gpu_route == route
-
-    run_fresh(Placement("one-gpu", "aa", gpus="00"), body)
-
-
 def has_context():
     return torch._C._cuda_hasPrimaryContext(0)
 
@@ -118,7 +112,7 @@ def test_a_cpu_job_never_initialises_cuda(has_gpu):
         touched = []
         if not has_gpu:
             torch.cuda._lazy_init = lambda: touched.append("initialised")
-            Platform.find = Platform.is_capturing = lambda *_: touched.append("asked")
+            DeviceApi.locate = DeviceApi.is_capturing = lambda *_: touched.append("asked")
         job.init()
         job.check_group(dist.new_group())
         dist.all_reduce(job.full(0), async_op=True).get_future().wait()

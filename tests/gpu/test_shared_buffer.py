@@ -1,6 +1,6 @@
 """The device buffer of ranks that share a GPU."""
 
-import contextlib
+import logging
 from pathlib import Path
 from unittest import mock
 
@@ -10,19 +10,15 @@ import torch.distributed as dist
 
 import torch_ext
 from tests.collectives.forms import PRIMITIVES, Case, check
-from tests.jobs import on_every_rank
+from tests.gpu.lateness import COUNT, on_late_streams, written_late
+from tests.jobs import new_group, on_every_rank
 from tests.placements import CUDA_SHARED, SHARED, SHARED_PAIR, placed
+from tests.reference import assert_same
+from tests.stand_in.device_api import LEFTOVER
 from torch_ext._backend import creator
 from torch_ext.inspection import find_backend
 
 MIB = 2**20
-
-
-@contextlib.contextmanager
-def new_group():
-    group = dist.new_group()
-    yield group
-    dist.destroy_process_group(group)
 
 
 def device_bytes(group):
@@ -30,15 +26,15 @@ def device_bytes(group):
 
 
 def failing(method, when):
-    """Has the platform's allocate_shared or open_shared fail in the calls that `when` picks."""
-    real = getattr(creator.Platform, method)
+    """Has the device's allocate_shared or open_shared fail in the calls that `when` picks."""
+    real = getattr(creator.DeviceApi, method)
 
-    def call(platform, device, argument):
-        if not when(argument):
-            return real(platform, device, argument)
-        return None if method == "open_shared" else (None, [""] * len(platform.global_ranks))
+    def call(api, device, argument):
+        if when(argument):
+            raise RuntimeError("out of luck\nand more lines")
+        return real(api, device, argument)
 
-    return mock.patch.object(creator.Platform, method, call)
+    return mock.patch.object(creator.DeviceApi, method, call)
 
 
 @placed(SHARED_PAIR, CUDA_SHARED)
@@ -71,15 +67,20 @@ def test_a_device_that_is_short_of_memory_gets_smaller_chunks(job):
 @pytest.mark.parametrize("method", ["allocate_shared", "open_shared"])
 @pytest.mark.parametrize("from_the_start", [True, False], ids=["at first", "when growing"])
 @on_every_rank
-def test_all_ranks_go_through_the_host_if_one_cannot_share(job, method, from_the_start):
+def test_if_one_rank_cannot_share_all_go_through_the_host_and_say_so_once(job, method, from_the_start):
     culprit = 0 if method == "allocate_shared" else job.size - 1
-    with new_group() as group:
+    with new_group() as group, mock.patch.object(logging.getLogger("torch_ext"), "handle") as log:
         if not from_the_start:
             job.check_group(group)
         with failing(method, lambda _: job.rank == culprit):
             check(job, *(Case(form, (100_000,)) for form in PRIMITIVES), group=group)
         job.check_group(group)
         assert torch_ext.group_info(group).gpu_route == ("host" if from_the_start else "shared")
+    warnings = [call.args[0].getMessage() for call in log.call_args_list]
+    assert len(warnings) == (job.rank == 0)
+    for warning in warnings:
+        assert 'takes the slower "host" route' in warning
+        assert warning.endswith(f"because rank {culprit} cannot share device memory: out of luck")
 
 
 @placed(SHARED_PAIR, CUDA_SHARED)
@@ -98,3 +99,31 @@ def test_the_buffer_is_freed_with_its_group(job):
         during = in_use()
     assert in_use() <= before
     assert during > before or job.rank != 0
+
+
+@placed(SHARED_PAIR)
+@on_late_streams
+def test_new_memory_is_shared_only_once_its_owner_is_done_with_it(job):
+    open_shared, last_bytes = creator.DeviceApi.open_shared, set()
+
+    def open_and_look(*arguments):
+        memory = open_shared(*arguments)
+        last_bytes.add(memory[-1].item())
+        return memory
+
+    with new_group() as group, mock.patch.object(creator.DeviceApi, "open_shared", open_and_look):
+        job.check_group(group)
+    assert job.rank == 0 or last_bytes == {LEFTOVER}
+
+
+@placed(SHARED_PAIR, CUDA_SHARED)
+@pytest.mark.parametrize("end", ["growth", "abort"])
+@on_late_streams
+def test_a_buffer_outlasts_the_kernels_that_read_it(job, end):
+    with new_group() as group:
+        with (stream := torch.Stream(job.device)):
+            dist.all_reduce(tensor := written_late(job, 1), group=group)
+        dist.barrier()
+        group.abort() if end == "abort" else dist.all_reduce(job.full(0, MIB), group=group)
+    with stream:
+        assert_same(tensor, job.full(job.size, COUNT))

@@ -4,9 +4,18 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.collectives.forms import all_gather_single
-from tests.gpu.lateness import COUNT, any_layout, on_late_streams, stall, written_late
-from tests.placements import ROUTES, placed
+from tests.collectives.forms import PRIMITIVES, Case, all_gather_single, check
+from tests.gpu.lateness import (
+    COUNT,
+    any_layout,
+    any_mode,
+    litter,
+    on_late_streams,
+    on_other_gpu,
+    stall,
+    written_late,
+)
+from tests.placements import NCCL, ROUTES, SHARED, STAGED, placed
 from tests.reference import assert_same
 
 
@@ -40,21 +49,7 @@ def test_wait_orders_the_stream_that_is_current_then(job, step):
 
 
 @placed(*ROUTES)
-@pytest.mark.parametrize("tag", [0, 1])
-@on_late_streams
-def test_messages_follow_the_kernels_on_the_current_stream(job, tag):
-    with torch.Stream(job.device):
-        if job.rank == 0:
-            dist.send(written_late(job, 7), 1, tag=tag)
-        elif job.rank == 1:
-            stall(job)  # So that the data would be overwritten if it came early.
-            dist.recv(tensor := written_late(job, 0), 0, tag=tag)
-            assert_same(tensor, job.full(7, COUNT))
-    dist.barrier()
-
-
-@placed(*ROUTES)
-@pytest.mark.parametrize("async_op", [False, True], ids=["blocking", "async"])
+@any_mode
 @on_late_streams
 def test_calls_from_several_streams_do_not_mix(job, async_op):
     pending = []
@@ -78,10 +73,49 @@ def test_the_allocator_does_not_reuse_an_input_that_is_still_needed(job, step):
     if job.rank != 0:
         stall(job)
     work = all_gather_single(whole, job.full(job.rank, COUNT), async_op=True)
-    litter = [job.full(-1, COUNT) for _ in range(8)]
-    work.wait()
+    with litter(job):
+        work.wait()
     assert_same(whole, torch.arange(float(job.size)).repeat_interleave(COUNT))
-    assert_same(torch.cat(litter), job.full(-1, 8 * COUNT))
+
+
+@placed(*ROUTES)
+@on_late_streams
+def test_the_allocator_does_not_reuse_an_output_that_is_still_to_be_written(job):
+    kept = job.full(1, COUNT)
+    if job.rank != 0:
+        stall(job)
+    dist.all_gather([job.full(0, COUNT) for _ in range(job.size)], kept, async_op=True)
+    with litter(job):
+        dist.barrier()
+
+
+@placed(*ROUTES)
+@any_layout
+@any_mode
+@on_late_streams
+def test_a_call_follows_the_call_before_from_another_stream(job, async_op, step):
+    with torch.Stream(job.device):
+        tensor = written_late(job, 1, step)
+        dist.all_reduce(tensor, async_op=async_op)
+    with torch.Stream(job.device):
+        dist.all_reduce(tensor[::2])
+        assert_same(tensor[::2], job.full(job.size**2, COUNT // 2))
+
+
+@placed(*ROUTES)
+@any_mode
+@on_late_streams
+def test_an_uneven_all_gather_precedes_later_kernels(job, async_op):
+    check(job, Case("all_gather_uneven", async_op=async_op))
+
+
+@placed(SHARED, NCCL, STAGED)
+@any_mode
+@on_late_streams
+def test_tensors_may_be_on_another_gpu_than_the_first(job, async_op):
+    other = on_other_gpu(job)
+    with torch.Stream(job.device), torch.Stream(other.device):
+        check(other, *(Case(form, async_op=async_op) for form in PRIMITIVES))
 
 
 @placed(*ROUTES)
@@ -101,16 +135,24 @@ def test_an_async_call_does_not_hold_up_the_host_or_the_current_stream(job, tmp_
 
 @placed(*ROUTES)
 @any_layout
-@pytest.mark.parametrize("async_op", [False, True], ids=["blocking", "async"])
+@any_mode
 @on_late_streams
 def test_a_barrier_waits_for_the_gpu_work_of_its_group(job, async_op, step):
-    if job.placement.route == "host" and step > 1 and not async_op:
-        return  # TODO: the barrier misses the copy back to the device.
     with torch.Stream(job.device):
         tensor = written_late(job, 1, step)
         dist.all_reduce(tensor, async_op=async_op)
     dist.barrier()
     assert_same(tensor, job.full(job.size, COUNT))
+
+
+@placed(*ROUTES)
+@on_late_streams
+def test_a_barrier_waits_for_a_sparse_all_reduce(job):
+    with torch.Stream(job.device):
+        tensor = job.full(job.rank + 1).cpu().to_sparse().to(job.device)
+        dist.all_reduce(tensor)
+    dist.barrier()
+    assert_same(tensor.to_dense(), job.full(sum(range(job.size + 1))))
 
 
 @placed(*ROUTES)

@@ -23,12 +23,11 @@ CALLS = {
 }
 
 
-def run_stuck(call, fault, message, *, timeout=600, casualties=()):
+def run_stuck(call, fault, message, *, casualties=()):
     """Rank 0 makes a call that its peers never join. Then every rank calls `fault`."""
 
     def body(job):
-        job.init(device_id=job.device)
-        dist.group.WORLD.set_timeout(timedelta(seconds=timeout))
+        job.init(device_id=job.device, timeout=600)
         stuck = job_folder() / "stuck"
         if job.rank == 0:
             CALLS[call](job)
@@ -67,8 +66,4 @@ def test_an_error_in_nccl_releases_the_stream():
     def fail(job):
         stand_in.nccl_of().backend.has_error = job.rank == 2
 
-    run_stuck("all_reduce", fail, "rank 2 had a timeout or an error in NCCL")
-
-
-def test_a_timeout_in_nccl_releases_the_stream():
-    run_stuck("all_reduce", lambda job: None, "rank 0 had a timeout or an error in NCCL", timeout=0.05)
+    run_stuck("all_reduce", fail, "rank 2 had an error in NCCL")

@@ -1,9 +1,9 @@
 """The services that myext takes from `torch.cuda` and NCCL, on the stand-in."""
 
-import copy
 import os
 import uuid
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,23 +12,19 @@ import torch.distributed as dist
 from tests.ranks import job_folder
 from tests.stand_in.build import native
 from torch_ext._backend import creator
-from torch_ext._backend.device import DeviceApi, Location
+from torch_ext._backend.device import DeviceApi
+
+# A caching allocator hands out memory that the current stream may still be writing: here, with this byte.
+LEFTOVER = 0x5A
 
 
 class StandIn(DeviceApi):
-    gpu = ""
-    has_nccl = True
-
-    def locate(self, device):
-        return Location(self.gpu, f"{self.gpu} of host {self.host}", self.has_nccl)
-
     def allocate_shared(self, device, size):
         # The peers have opened the previous file by now.
         self._file = os.fdopen(os.memfd_create("device"), "rb")
         os.ftruncate(self._file.fileno(), size)
         ticket = f"{size} /proc/{os.getpid()}/fd/{self._file.fileno()}"
-        memory = _map(device, ticket)
-        memory[: 2**20].fill_(0x5A)  # A caching allocator hands out memory that the stream still writes.
+        memory = _map(device, ticket).fill_(LEFTOVER)
         return memory, ["", *[ticket] * (len(self.global_ranks) - 1)]
 
     def open_shared(self, device, ticket):
@@ -56,19 +52,25 @@ _nccls = {}
 
 
 def nccl_of(group=None):
-    return _nccls[group.group_name if group else "default"]
+    return _nccls["default" if group in (None, dist.group.WORLD) else group.group_name]
 
 
 def _create_nccl(store, rank, size, options):
     folder = job_folder() / store.compare_set("links", "", uuid.uuid4().hex).decode()
     folder.mkdir(exist_ok=True)
     backend = native().Nccl(str(folder), rank, size, options._timeout)
-    _nccls[options.group_name] = Nccl(backend, copy.deepcopy(options), dict(os.environ))
+    _nccls[options.group_name] = Nccl(backend, options, dict(os.environ))
     return backend
 
 
+def properties(uuid, bus):
+    """What `torch.cuda.get_device_properties` says of a GPU's identity."""
+    return SimpleNamespace(uuid=uuid, pci_domain_id=0, pci_bus_id=bus, pci_device_id=0)
+
+
 def install(gpu):
-    StandIn.gpu = gpu
     creator.DeviceApi = StandIn
+    torch.cuda.get_device_properties = lambda device: properties(gpu, ord(gpu))
+    dist.is_nccl_available = lambda: True
     _create_nccl.Options = native().NcclOptions
     dist.ProcessGroupNCCL = _create_nccl

@@ -31,7 +31,7 @@ PYBIND11_MODULE(_stand_in, module) {
   py::class_<Nccl::Options, c10d::Backend::Options, c10::intrusive_ptr<Nccl::Options>>(module, "NcclOptions")
       .def(py::init())
       .def("__deepcopy__",
-           [](const Nccl::Options& options, const pybind11::object& /*memo*/) {
+           [](const Nccl::Options& options, const py::object& /*memo*/) {
              return c10::make_intrusive<Nccl::Options>(options);
            })
       .def_readwrite("is_high_priority_stream", &Nccl::Options::is_high_priority_stream);

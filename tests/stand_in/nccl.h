@@ -63,6 +63,10 @@ class Nccl final : public c10d::Backend {
   }
   WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                     const c10d::AllgatherOptions& options) override {
+    const auto is_uneven = [&](const at::Tensor& output) { return output.sizes() != inputs[0].sizes(); };
+    // As torch does, whatever the options say.
+    if (std::ranges::any_of(outputs[0], is_uneven))
+      return run_aside(kAllRanks, with_all(for_all(inputs[0]), outputs[0]));
     return collective(options, for_all(inputs[0]), outputs[0]);
   }
   WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
@@ -108,6 +112,9 @@ class Nccl final : public c10d::Backend {
 
   void eagerConnectSingleDevice(at::Device /*device*/) override { connected = true; }
   void setTimeout(std::chrono::milliseconds timeout) override { timeout_ = timeout; }
+  c10::intrusive_ptr<Backend::Options> getBackendOptions() override {
+    return c10::make_intrusive<Backend::Options>("nccl", timeout_);
+  }
   c10d::ErrorType getError() override {
     if (has_error) return c10d::ErrorType::COMM_ERROR;
     const std::scoped_lock lock(mutex_);
@@ -146,9 +153,7 @@ class Nccl final : public c10d::Backend {
   }
 
   // `inputs` and `outputs` are by peer, and may have gaps.
-  template <class CallOptions>
-  WorkPtr collective(const CallOptions& options, Tensors inputs, Tensors outputs) {
-    TORCH_CHECK(!options.asyncOp, "the stand-in has collectives only on the current stream");
+  std::vector<Transfer> with_all(Tensors inputs, Tensors outputs) const {
     inputs.resize(size_);
     outputs.resize(size_);
     std::vector<Transfer> transfers;
@@ -156,7 +161,13 @@ class Nccl final : public c10d::Backend {
       transfers.push_back({true, peer, inputs[peer]});
       transfers.push_back({false, peer, outputs[peer]});
     }
-    enqueue(kAllRanks, std::move(transfers));
+    return transfers;
+  }
+
+  template <class CallOptions>
+  WorkPtr collective(const CallOptions& options, const Tensors& inputs, const Tensors& outputs) {
+    TORCH_CHECK(!options.asyncOp, "the stand-in has collectives only on the current stream");
+    enqueue(kAllRanks, with_all(inputs, outputs));
     return nullptr;
   }
 

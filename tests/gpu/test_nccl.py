@@ -1,0 +1,183 @@
+"""What myext makes its NCCL with, and the waits that it does in NCCL's place."""
+
+import contextlib
+import os
+import signal
+import threading
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests import stand_in
+from tests.collectives.test_async import await_that
+from tests.jobs import new_group, on_every_rank, run_fresh
+from tests.placements import NCCL, placed
+from tests.reference import assert_same
+
+pytestmark = placed(NCCL)
+SHORT = timedelta(milliseconds=50)
+# Each needs rank 1.
+CALLS = {
+    "all_reduce": lambda job, group: dist.all_reduce(job.full(1), group=group, async_op=True),
+    "isend": lambda job, group: dist.isend(job.full(1), 1, group),
+    "irecv": lambda job, group: dist.irecv(job.full(1), 1, group),
+    "batch": lambda job, group: dist.batch_isend_irecv([dist.P2POp(dist.irecv, job.full(1), 1, group)])[0],
+}
+
+
+@contextlib.contextmanager
+def connected_group(job, **variables):
+    with mock.patch.dict(os.environ, variables), new_group() as group:
+        job.check_group(group)
+        dist.barrier()
+        yield group
+        dist.barrier()
+
+
+@contextlib.contextmanager
+def times_out():
+    """And leaves no stream stuck."""
+    with pytest.raises(dist.DistBackendError, match=r"ranks? 1.* not arrive within the timeout of 0.05 s"):
+        yield
+    torch.accelerator.synchronize()
+
+
+@on_every_rank
+def test_nccl_is_made_to_report_errors_and_never_to_end_the_process(job):
+    users = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    with connected_group(job, **users) as group:
+        variables = stand_in.nccl_of(group).environment
+        assert variables["TORCH_NCCL_ENABLE_MONITORING"] == variables["TORCH_NCCL_BLOCKING_WAIT"] == "0"
+        assert variables["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "2"
+        assert users.items() <= os.environ.items()
+        assert "TORCH_NCCL_ENABLE_MONITORING" not in os.environ
+
+
+@on_every_rank
+def test_calls_and_waits_only_enqueue(job):
+    tensor = job.full(1)
+    with stand_in.gate():
+        dist.all_reduce(tensor)
+        work = dist.all_reduce(tensor, async_op=True)
+        work.wait()
+        assert not work.is_completed()
+    assert_same(tensor, job.full(job.size**2))
+
+
+@pytest.mark.parametrize("how", ["blocking call", "blocking wait", "wait with a timeout"])
+@on_every_rank
+def test_a_wait_that_holds_the_host_ends_with_the_data_in_place(job, how):
+    blocking = str(int(how.startswith("blocking")))
+    with connected_group(job, TORCH_NCCL_BLOCKING_WAIT=blocking) as group, stand_in.stalled():
+        work = dist.all_reduce(tensor := job.full(1), group=group, async_op=how != "blocking call")
+        if work:
+            work.wait(timedelta(seconds=30)) if how == "wait with a timeout" else work.wait()
+        with torch.Stream(job.device):
+            assert_same(tensor, job.full(job.size))
+
+
+@pytest.mark.parametrize("call", CALLS)
+@on_every_rank
+def test_a_wait_raises_at_its_own_timeout(job, call):
+    with connected_group(job) as group:
+        if job.rank == 0:
+            with times_out():
+                CALLS[call](job, group).wait(SHORT)
+
+
+@on_every_rank
+def test_ctrl_c_ends_a_wait_that_holds_the_host(job):
+    with connected_group(job) as group:
+        if job.rank == 0:
+            work = CALLS["all_reduce"](job, group)
+            with pytest.raises(KeyboardInterrupt):
+                threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+                work.wait(timedelta(days=1))
+            torch.accelerator.synchronize()
+
+
+@pytest.mark.parametrize("call", [*CALLS, "blocking"])
+@on_every_rank
+def test_with_blocking_waits_a_call_raises_at_the_timeout_of_its_group(job, call):
+    with connected_group(job, TORCH_NCCL_BLOCKING_WAIT="1") as group:
+        group.set_timeout(SHORT)
+        if job.rank == 0:
+            with times_out():
+                job.check_group(group) if call == "blocking" else CALLS[call](job, group).wait()
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "irecv"])
+@on_every_rank
+def test_a_timeout_that_nccl_notices_names_the_late_rank_at_the_next_call(job, call):
+    with connected_group(job) as group:
+        group.set_timeout(SHORT)
+        if job.rank == 0:
+            CALLS[call](job, group)
+            await_that(lambda: stand_in.nccl_of(group).backend.aborted, "the abort")
+            with times_out():
+                job.check_group(group)
+
+
+@pytest.mark.parametrize("end", ["abort", "destroy"])
+@on_every_rank
+def test_a_call_that_the_end_of_its_group_cuts_short_raises_and_leaves_no_stream_stuck(job, end):
+    group = dist.new_group()
+    job.check_group(group)
+    dist.barrier()
+    if job.rank == 0:
+        work = CALLS["all_reduce"](job, group)
+        group.abort() if end == "abort" else group.set_timeout(SHORT)
+        dist.destroy_process_group(group)
+        with pytest.raises(
+            dist.DistBackendError, match=r"rank 0 (called abort|ended with operations pending)"
+        ):
+            work.wait()
+        torch.accelerator.synchronize()
+    dist.barrier()
+    if job.rank != 0:
+        dist.destroy_process_group(group)
+
+
+@on_every_rank
+def test_a_batch_is_closed_although_nccl_rejects_one_of_its_messages(job):
+    with connected_group(job) as group:
+        if job.rank == 0:
+            nccl = stand_in.nccl_of(group).backend
+            nccl.rejected_peer = 2
+            with pytest.raises(dist.DistBackendError, match="NCCL rejects the message"):
+                dist.batch_isend_irecv([dist.P2POp(dist.isend, job.full(1), peer, group) for peer in (1, 2)])
+            assert not nccl.batch_is_open
+            torch.accelerator.synchronize()
+    job.check_group()
+
+
+def test_a_split_group_is_connected_at_once_with_its_parents_options_or_its_own(placement):
+    def options(high_priority):
+        options = dist.ProcessGroupNCCL.Options()
+        options.is_high_priority_stream = high_priority
+        return options
+
+    def body(job):
+        job.init(device_id=job.device, pg_options=options(True))
+        halves = [[0], [1, 2]]
+        heir = dist.split_group(split_ranks=halves, timeout=timedelta(seconds=77))
+        rebel = dist.split_group(split_ranks=halves, pg_options=options(False))
+        everyone = [list(range(heir.size()))]
+        for group, high_priority in [
+            (dist.group.WORLD, True),
+            (heir, True),
+            (rebel, False),
+            (dist.split_group(heir, everyone), True),
+            (dist.split_group(rebel, everyone), False),
+        ]:
+            nccl = stand_in.nccl_of(group)
+            assert nccl.backend.connected
+            assert nccl.options.is_high_priority_stream == high_priority
+            assert nccl.options.global_ranks_in_group == dist.get_process_group_ranks(group)
+            job.check_group(group)
+        assert stand_in.nccl_of(heir).options._timeout == timedelta(seconds=77)
+
+    run_fresh(placement, body)
