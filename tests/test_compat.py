@@ -12,7 +12,7 @@ import torch
 
 from tests.sources import PACKAGE, imports_in, python_modules
 
-EXEMPT = ("_compat", "analysis")
+BRANCHING = ("fsdp2.py", "pipelining.py")  # They use newer names only where torch has them.
 
 
 def is_private(name):
@@ -69,7 +69,7 @@ def test_private_names_of_torch_are_used_only_in_compat():
     found = [
         f"{path}:{line} uses {name}"
         for path, tree in python_modules()
-        if path.parts[0] not in EXEMPT
+        if path.parts[0] != "_compat"
         for line, name in private_names_in(path, tree)
     ]
     assert found == []
@@ -102,7 +102,7 @@ def test_this_torch_has_every_name_that_compat_uses():
     importlib.import_module("torch.distributed._functional_collectives")  # It defines an op.
     missing, attributes = [], {}
     for path, tree in python_modules():
-        if path.parts[0] != "_compat":
+        if path.parts[0] != "_compat" or (torch.__version__ < "2.13" and path.name in BRANCHING):
             continue
         imported = {local: name for _, name, local in imports_in(path, tree) if name.split(".")[0] == "torch"}
         missing += [f"{path}: {name}" for name in imported.values() if not exists(name)]

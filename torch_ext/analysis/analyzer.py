@@ -1,21 +1,28 @@
 """`analyze`: one forward pass, counted and logged."""
 
-import functools
-from collections.abc import Mapping
-from contextlib import ExitStack
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from .._compat.functional import is_dtensor
+from .._compat.modes import fake_mode_of
+from .._compat.modules import hides_its_ops
+from .._compat.op_families import FAMILIAR_NAMES
+from .._compat.wrappers.loans import require_same_size
 from ..tracing import enable_tracing
-from ..tracing.functions import refuse_dtensors
 from ..tracing.local import answering_locally
 from ..tracing.options import COMMUNICATE
+from .counter import Cost, OpCounter
 from .dry import Logger
-from .flops import count_flops, require_fvcore, tensors_in
-from .report import Report
-from .state import preserved, tensors_of
+from .patches import borrowing
+from .report import Report, heavy_ops_notice, owners
+from .state import preserved, state_of
 from .world import World
 
 
@@ -29,7 +36,8 @@ def analyze(
 ) -> Report:
     """Counts the compute and the communication of one forward pass on one rank, without communicating.
 
-    The model, its inputs and the random state are left as they were. Needs fvcore.
+    The model, its inputs and the random state are left as they were. Warns if an op that may be heavy has no
+    formula: give it one with ``torch.utils.flop_counter.register_flop_formula``.
 
     Args:
         model: the module to call. Of a DDP or DataParallel wrapper, the wrapped module is called.
@@ -49,11 +57,12 @@ def analyze(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"myext: analyze needs a torch.nn.Module, but got {type(model).__name__}")
-    if any(nn.parameter.is_lazy(tensor) for tensor in tensors_of(model)):
+    state = state_of(model, [inputs, kwargs])
+    tensors = [value for value in state if isinstance(value, Tensor)]
+    if any(map(nn.parameter.is_lazy, tensors)):
         raise ValueError("myext: the model has lazy parameters, which a call would create. Run it once first")
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise TypeError("myext: fvcore cannot look inside a TorchScript module. Analyze the eager model")
-    require_fvcore()
+    if any(map(hides_its_ops, model.modules())):
+        raise TypeError("myext: optimize_for_inference hides convolutions. Analyze the model from before it")
     enable_tracing()
     world = World(world_size, rank)
     if COMMUNICATE.get() and world.is_pretend:
@@ -62,20 +71,82 @@ def analyze(
     is_wrapper = isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
     args = inputs if type(inputs) is tuple else (inputs,)
     called = model.get_submodule("module") if is_wrapper else model
-    call = functools.partial(called, *args, **(kwargs or {}))
-    tensors = list(tensors_in([tensors_of(model), args, kwargs]))
-    refuse_dtensors(tensors)
     logger = Logger(world, communicate=COMMUNICATE.get())
+    tally = _Tally(logger.running_modules)
     with ExitStack() as stack:
-        stack.enter_context(preserved(model, tensors))
         if not logger.communicate:
             stack.enter_context(world.entered())
-        stack.enter_context(answering_locally(logger))
-        flops, unsupported_ops = count_flops(model, call, tensors, logger.running_modules)
-    return Report(
+            _check_meshes(tensors)
+        stack.enter_context(borrowing(logger.loans))
+        stack.enter_context(preserved(model, state))
+        stack.enter_context(fake_mode_of(tensors))
+        for name, module in model.named_modules():
+            stack.enter_context(_tracked(module, name, logger.running_modules))
+            if isinstance(module, nn.TransformerEncoder):
+                module.use_nested_tensor = (
+                    False  # Or else a padding mask would shrink the count in inference.
+                )
+        with answering_locally(logger), torch.jit.optimized_execution(False), OpCounter(tally.record):
+            called(*args, **(kwargs or {}))
+
+    report = Report(
         world_size=world.size,
         rank=world.rank,
-        flops_by_module=flops,
+        flops_by_module={name: tally.multiply_adds(name) for name, _ in model.named_modules()},
         collectives=logger.log,
-        unsupported_ops=unsupported_ops,
+        unsupported_ops=dict(sorted(tally.uncounted.items())),
     )
+    if notice := heavy_ops_notice(report.unsupported_ops):
+        warnings.warn(f"myext: {notice}", stacklevel=2)
+    return report
+
+
+class _Tally:
+    def __init__(self, running_modules: list[str]) -> None:
+        self._running_modules = running_modules
+        self._flops: Counter[str] = Counter()
+        self.uncounted: Counter[str] = Counter()
+
+    def record(self, op: str, cost: Cost | None) -> None:
+        if cost is None:
+            self.uncounted[FAMILIAR_NAMES.get(op, op)] += 1
+            return
+        for owner in owners(self._running_modules[-1] if self._running_modules else ""):
+            self._flops[owner] += cost.products + cost.per_element
+
+    def multiply_adds(self, module: str) -> int:
+        return self._flops[module] // 2
+
+
+def _check_meshes(tensors: list[Tensor]) -> None:
+    for mesh in {tensor.device_mesh for tensor in tensors if is_dtensor(tensor)}:  # type: ignore[attr-defined]
+        try:
+            groups = mesh.get_all_groups() if mesh.get_coordinate() is not None else []
+        except RuntimeError as error:
+            raise RuntimeError(
+                "myext: the groups of this model's mesh are gone. "
+                "If a dry run made them, call analyze inside that dry run"
+            ) from error
+        for size, group in zip(mesh.shape, groups, strict=False):
+            require_same_size(size, group.size())
+
+
+@contextmanager
+def _tracked(module: nn.Module, name: str, running: list[str]) -> Iterator[None]:
+    thread = threading.get_ident()
+
+    def enter(*_: Any) -> None:
+        if threading.get_ident() == thread:
+            running.append(name)
+
+    def leave(*_: Any) -> None:
+        if threading.get_ident() == thread:
+            running.pop()
+
+    # Outermost, so that the collectives in a module's own hooks count as the module's. A TorchScript module
+    # refuses these methods, though it runs its hooks when Python calls it.
+    with (
+        nn.Module.register_forward_pre_hook(module, enter, prepend=True),
+        nn.Module.register_forward_hook(module, leave, always_call=True),
+    ):
+        yield

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from .._compat.tensors import values_and_indices
 from .._intercept.calls import Call
 
 
@@ -55,7 +56,7 @@ def measure(call: Call, group: tuple[int, ...], rank: int, module: str | None) -
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(t._values().nbytes + t._indices().nbytes if t.is_sparse else t.nbytes for t in tensors)
+    return sum(part.nbytes for tensor in tensors for part in values_and_indices(tensor))
 
 
 def _ring_bytes(call: Call, size: int, rank: int, input_bytes: int, output_bytes: int) -> int:
@@ -85,7 +86,7 @@ def _bytes_kept(call: Call, size: int, rank: int, input_bytes: int) -> int:
 
 
 def _reduce_flops(call: Call, size: int, rank: int) -> int:
-    elements = sum((t._values() if t.is_sparse else t).numel() for t in call.inputs)
+    elements = sum(values_and_indices(tensor)[0].numel() for tensor in call.inputs)
     match call.form.kind:
         case "all_reduce" | "reduce_scatter":
             return elements * (size - 1) // size

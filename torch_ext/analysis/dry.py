@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from torch._ops import OpOverload
-
+from .._compat.dispatch import OpOverload
+from .._compat.wrappers.loans import Loans
 from .._intercept.calls import Call, op_result
 from ..tracing import enable_tracing
 from ..tracing.local import LocalAnswers, active_mode, answered, answering_locally
 from .collective import Collective, measure
-from .ddp import preserving_wrappers
+from .patches import borrowing
 from .world import World
 
 
@@ -22,6 +22,7 @@ class Logger(LocalAnswers):
         self.world = world
         self.communicate = communicate
         self.log: list[Collective] = []
+        self.loans = Loans()
         self.running_modules: list[str] = []
         outer = None if communicate else active_mode()  # What is passed on reaches the outer one by itself.
         self._logs: list[list[Collective]] = [self.log, *(outer._logs if isinstance(outer, Logger) else [])]
@@ -41,7 +42,8 @@ def dry_run(world_size: int | None = None, rank: int | None = None) -> Iterator[
     """Answers this thread's collectives locally, as if every peer held this rank's data, and logs them.
 
     It works in a live job, whose peers notice nothing, and with no process group at all. Inside the block
-    ``torch.distributed`` reports `world_size` and `rank`, and new groups need no peers.
+    ``torch.distributed`` reports `world_size` and `rank`, and new groups need no peers. DDP and FSDP
+    wrappers and pipeline schedules are left ready for their next real step.
 
     Args:
         world_size: the size of the job to pretend. By default the real one, or 1 if there is none.
@@ -58,7 +60,7 @@ def dry_run(world_size: int | None = None, rank: int | None = None) -> Iterator[
     (tensor([8., 8.]), [('all_reduce', 8)])
     """
     enable_tracing()
-    with World(world_size, rank).entered() as world, preserving_wrappers(world):
+    with World(world_size, rank).entered() as world:
         logger = Logger(world)
-        with answering_locally(logger):
+        with borrowing(logger.loans), answering_locally(logger):
             yield logger.log

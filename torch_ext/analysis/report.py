@@ -4,6 +4,7 @@ import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from .._compat.op_families import does_arithmetic, may_be_heavy
 from .collective import Collective
 
 FORMAT_VERSION = 1
@@ -17,7 +18,7 @@ class Report:
         world_size, rank: the job and the rank that were analysed.
         flops_by_module: multiply-adds of each module with its submodules, by name. The model's name is "".
         collectives: every call, in order.
-        unsupported_ops: how often each op ran that fvcore has no formula for, and counted as 0.
+        unsupported_ops: how often each op ran that has no formula, and was counted as 0.
 
     >>> import json, torch, torch_ext
     >>> report = torch_ext.analyze(torch.nn.Linear(10, 1), torch.ones(100, 10))
@@ -33,7 +34,7 @@ class Report:
 
     @property
     def flops(self) -> int:
-        """fvcore's count of the model's multiply-adds. The arithmetic of reductions is not part of it."""
+        """The model's multiply-adds on this rank. The arithmetic of reductions is not part of it."""
         return self.flops_by_module[""]
 
     def to_json(self) -> str:
@@ -63,10 +64,27 @@ class Report:
             for name, flops in self.flops_by_module.items()
             if flops or calls_of[name] or not name
         ]
-        lines = [f"One forward pass on rank {self.rank} of {self.world_size}", *_table(rows)]
-        if self.unsupported_ops:
-            lines.append(f"Counted as 0 FLOPs: {_tally(self.unsupported_ops)}")
+        lines = [
+            f"One forward pass on rank {self.rank} of {self.world_size}. FLOPs are multiply-adds",
+            *_table(rows),
+        ]
+        light = {
+            op: n for op, n in self.unsupported_ops.items() if does_arithmetic(op) and not may_be_heavy(op)
+        }
+        if light:
+            lines.append(f"Counted as 0 FLOPs: {_tally(light)}")
+        if notice := heavy_ops_notice(self.unsupported_ops):
+            lines.append(f"Warning: {notice}")
         return "\n".join(lines)
+
+
+def heavy_ops_notice(unsupported_ops: dict[str, int]) -> str | None:
+    if heavy := {op: count for op, count in unsupported_ops.items() if may_be_heavy(op)}:
+        return (
+            f"the count leaves out ops that may be heavy: {_tally(heavy)}. "
+            "Give them a formula with torch.utils.flop_counter.register_flop_formula"
+        )
+    return None
 
 
 def owners(module: str) -> list[str]:

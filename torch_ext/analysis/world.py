@@ -1,6 +1,5 @@
 """The job that torch.distributed shows to a thread in a dry run. Other threads keep the real one."""
 
-import copy
 import importlib
 import itertools
 import threading
@@ -8,11 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch._C import _distributed_c10d as bindings
-from torch.distributed import distributed_c10d as c10d
 
+from .._compat import worlds
 from .._compat.nn_functional import NN_FUNCTIONAL
 from .._intercept.groups import is_default
 from .._intercept.patch import SharedPatch
@@ -39,9 +36,9 @@ class World:
         self.is_pretend = outer is None or (self.size, self.rank) != (outer_size, outer_rank)
         self._outer = outer
         self._backend = dist.get_backend() if outer else "fake"
-        self._names: list[c10d.GroupName] = []
+        self._names: list[str] = []
         self._members: dict[dist.ProcessGroup, tuple[int, ...]] = {}
-        self.table: Any = _copy_table()
+        self.table: Any = worlds.copy_table()
 
     @contextmanager
     def entered(self) -> Iterator["World"]:
@@ -69,19 +66,8 @@ class World:
     def new_group(
         self, size: int, rank: int, backend: str, description: str | None, tag: str | None = None
     ) -> dist.ProcessGroup:
-        name = c10d.GroupName(f"dry_run_{next(_serial)}")
-        store = dist.PrefixStore(name, dist.HashStore())
-        group = dist.ProcessGroup(store, rank, size)
-        fake: Any = bindings.FakeProcessGroup
-        options = fake.Options()
-        options.error_on_collective = True  # Reached only from another thread, or after the dry run.
-        engine, custom = fake._create_internal(rank, size, options), dist.ProcessGroup.BackendType.CUSTOM
-        group._set_default_backend(custom)
-        for device in ("cpu", "cuda", "xpu", "meta"):
-            group._register_backend(torch.device(device), custom, engine)
-        group._set_group_name(name)
-        group._set_group_desc(description or "undefined")
-        bindings._register_process_group(name, group)
+        name = f"dry_run_{next(_serial)}"
+        group, store = worlds.register_fake_group(name, size, rank, description or "undefined")
         self._names.append(name)
 
         tag = f"user:{tag}" if tag else f"ptd:{name}"
@@ -95,7 +81,7 @@ class World:
 
     def _forget_groups(self) -> None:
         for name in self._names:
-            bindings._unregister_process_group(name)
+            worlds.unregister_group(name)
 
     def members(self, group: dist.ProcessGroup) -> tuple[int, ...]:
         """The global ranks in `group`. A default group from outside stands for this world's."""
@@ -116,16 +102,6 @@ def _checked(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"myext: {name} must be an int or None, but is {value!r}")
     return value
-
-
-def _copy_table() -> Any:
-    table = type("Table", (), {"pg_config_info": c10d._World.pg_config_info})()
-    for name, attribute in vars(c10d._World).items():
-        if isinstance(attribute, property) and name != "pg_config_info":
-            value = getattr(c10d._world, name)
-            setattr(table, name, copy.copy(value) if isinstance(value, dict | list) else value)
-    table.tags_to_pg = {tag: list(groups) for tag, groups in table.tags_to_pg.items()}
-    return table
 
 
 def current_world() -> World | None:
@@ -167,8 +143,8 @@ def _group_method_patch(name: str, pretend: Callable[[World, dist.ProcessGroup],
     return patch
 
 
-_table_patch = SharedPatch(c10d, "_world", _TableOfThread())
-_make_group_patch = SharedPatch(c10d, "_new_process_group_helper", _make_group)
+_table_patch = SharedPatch(*worlds.TABLE, _TableOfThread())
+_make_group_patch = SharedPatch(*worlds.GROUP_MAKER, _make_group)
 _PATCHES = (
     _table_patch,
     _make_group_patch,

@@ -7,6 +7,7 @@ from types import FrameType
 import torch
 from torch import Tensor
 
+from .._compat.tensors import has_values
 from .._intercept.callers import object_collective
 from .._intercept.calls import Call
 
@@ -80,7 +81,7 @@ def _split(call: Call, tensor: Tensor, splits: Sequence[int], size: int) -> Sequ
 
 def _fill(output: Tensor, source: Tensor) -> None:
     """Copies `source`, repeated or cut to the size of `output`."""
-    if output.is_meta:
+    if not has_values(output):
         return
     if source.numel() == 0:
         output.zero_()
@@ -95,7 +96,7 @@ def _reduce(tensor: Tensor, call: Call, size: int) -> None:
     """Reduces `size` copies of `tensor` into it. AVG, MIN, MAX, BAND and BOR leave it as it is."""
     if call.reduce_op == "BXOR" and size % 2 == 0:
         tensor.zero_()
-    if tensor.dtype == torch.bool or tensor.is_meta:
+    if tensor.dtype == torch.bool or not has_values(tensor):
         return
     # ATen has no arithmetic on 8-bit floats.
     wide = tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor

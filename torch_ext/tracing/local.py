@@ -8,8 +8,12 @@ import torch
 import torch.distributed as dist
 
 from .._compat import dispatch
+from .._compat.bookkeeping import is_bookkeeping
 from .._compat.dispatch import OpOverload, tree_leaves
 from .._compat.functional import FUNCTIONAL_OPS, WAIT_TENSOR, WRAP_TENSOR
+from .._compat.modes import HigherOrderOperator, Mode, is_faking, unset_fake_temporarily
+from .._compat.tensors import has_values, is_wrapper
+from .._intercept.callers import frames, object_collective
 from .._intercept.calls import FORM_OF_OP, Call, finished_work, op_result, read_call
 from . import graph
 from .answers import answer
@@ -19,10 +23,11 @@ from .work import LocalReceive
 
 # The functional ops have one kernel for all real devices, so the CPU's entry is that one.
 _GENERAL_KERNEL = dispatch.CPU_KEYS
+_CPU, _META = torch.device("cpu"), torch.device("meta")
 _DTYPE_OF_NUMBER = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
-class LocalAnswers(dispatch.TorchDispatchMode):
+class LocalAnswers(Mode):
     """Answers each collective as if every peer held this rank's data."""
 
     communicate = False  # True in a subclass that only watches.
@@ -31,8 +36,16 @@ class LocalAnswers(dispatch.TorchDispatchMode):
         self, func: OpOverload, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if any(hasattr(subclass, "__tensor_flatten__") for subclass in types):
+        if any(map(is_wrapper, types)):
             return NotImplemented  # DTensor and its kin go first, and their collectives come back here.
+        if isinstance(func, HigherOrderOperator):
+            return func(*args, **kwargs)
+        if _needs_values(args, kwargs):
+            with unset_fake_temporarily():
+                return self._run(func, types, args, kwargs | ({"device": _CPU} if "device" in kwargs else {}))
+        return self._run(func, types, args, kwargs)
+
+    def _run(self, func: OpOverload, types: Sequence[type], args: Sequence[Any], kwargs: Any) -> Any:
         if func in FORM_OF_OP:
             with graph.paused():
                 return self.on_collective(read_call(func, args), func, args)
@@ -64,6 +77,18 @@ def answered(call: Call, size: int, rank: int) -> dist.Work:
     if call.form.name == "recv_any_source":
         return LocalReceive(call.outputs, source=(rank - 1) % size)
     return finished_work(call.outputs)
+
+
+def _needs_values(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether torch is working out ranks or sizes for a meta or fake model, in tensors that it will read."""
+    if not is_faking() and kwargs.get("device") != _META:
+        return False
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    dtypes = [kwargs["dtype"]] if kwargs.get("dtype") else [tensor.dtype for tensor in tensors]
+    is_integral = not any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
+    if not is_integral or not all(map(has_values, tensors)):
+        return False
+    return is_bookkeeping(frames(), names_device="device" in kwargs) or object_collective() is not None
 
 
 def _is_traced_by_its_parts(op: OpOverload) -> bool:

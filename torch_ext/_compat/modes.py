@@ -1,0 +1,67 @@
+"""Dispatch modes: our base class, and torch's own for fake tensors and for capture."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+
+from .dispatch import TorchDispatchMode, mode_stack, pop_mode, push_mode
+from .tensors import plain_tensors
+
+__all__ = ["HigherOrderOperator", "unset_fake_temporarily"]
+
+
+class Mode(TorchDispatchMode):
+    """A mode that touches only its own thread.
+
+    torch's also sets flags for the whole process, which stay set if two threads leave their modes in the
+    order of entry, and then keep every compiled function from running.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Or else dynamo marks each function that it meets as never to be compiled.
+
+    def __enter__(self) -> Any:
+        push_mode(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pop_mode()
+
+
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def fake_mode_of(tensors: list[torch.Tensor]) -> AbstractContextManager:
+    """The mode that made fake `tensors`, unless one is on. Outside it, new tensors would be real."""
+    fakes = (plain for tensor in tensors for plain in plain_tensors(tensor) if isinstance(plain, FakeTensor))
+    fake = None if is_faking() else next(fakes, None)
+    return nullcontext() if fake is None else fake.fake_mode
+
+
+def is_capturing() -> bool:
+    """Whether torch.export or make_fx is building a graph."""
+    proxy = torch._C._TorchDispatchModeKey.PROXY
+    return torch.compiler.is_exporting() or torch._C._get_dispatch_mode(proxy) is not None
+
+
+@contextmanager
+def modes_replaced(modes: list[Any]) -> Iterator[None]:
+    def swap(new: list[Any]) -> list[Any]:
+        old = [pop_mode() for _ in mode_stack()][::-1]
+        for mode in new:
+            push_mode(mode)
+        return old
+
+    previous = swap(modes)
+    try:
+        yield
+    finally:
+        swap(previous)

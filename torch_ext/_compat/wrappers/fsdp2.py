@@ -1,0 +1,155 @@
+"""`fully_shard`.
+
+It keeps the root's gathered weights after a forward pass, and prefetches in the order of the passes that it
+has seen. So a dry pass would leave wrong weights behind, and make this rank gather when its peers do not.
+"""
+
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.distributed._composable_state import _get_module_state
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group, _fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+from .loans import Hooks, Loans, require_same_size
+
+# Settings are left out, so that what the user sets inside a dry run stays set.
+_OF_STATE = ("_training_state", "_is_root", "_state_ctx", "_comm_ctx", "_device", "_device_handle")
+_OF_GROUP = (
+    *("_training_state", "_sharded_state", "_post_forward_indices", "comm_ctx", "device", "device_handle"),
+    *("_all_gather_result", "_partial_reduce_output", "_all_reduce_state"),
+    *("_post_reduce_event", "_reshard_after_forward_event", "_module_fqn", "_reset_sharded_params"),
+)
+_OF_PARAMETER = (
+    *("sharded_state", "_unsharded_param", "all_gather_outputs", "_unsharded_inner_tensors", "device"),
+    *("_sharded_post_forward_param", "_sharded_post_forward_param_data", "unsharded_accumulated_grad"),
+)
+
+
+class _MetaStream(torch.cpu.Stream):
+    def record_event(self) -> Any:
+        return torch.cpu.Event()
+
+
+_META = torch.device("meta")
+_META_HANDLE = SimpleNamespace(**vars(torch.cpu) | {"Stream": _MetaStream})  # What torch.cuda is to a GPU.
+
+
+def _before_pass(loans: Loans, original: Callable, state: Any, *args: Any) -> Any:
+    if state not in loans:
+        # The hook that called has just marked the pass as begun.
+        begun, state._training_state = state._training_state, TrainingState.IDLE
+        inner = (_get_module_state(module) for root in state._modules for module in root.modules())
+        _borrow_states(loans, [*state._state_ctx.all_states, *(s for s in inner if isinstance(s, FSDPState))])
+        state._training_state = begun
+    return original(state, *args)
+
+
+def _before_explicit_unshard(loans: Loans, original: Callable, group: Any) -> None:
+    if group not in loans:
+        _check_sizes([group])
+        _borrow_group(loans, group)
+    original(group)
+
+
+def _check_sizes(groups: Iterable[Any]) -> None:
+    for group in groups:
+        if hasattr(mesh := group.mesh_info, "shard_process_group"):
+            require_same_size(mesh.shard_mesh_size, mesh.shard_process_group.size())
+
+
+def _groups_of(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []  # torch 2.11
+
+
+def _borrow_states(loans: Loans, states: list[Any]) -> None:
+    groups = [group for state in states for group in _groups_of(state)]
+    _check_sizes(groups)
+    for state in filter(loans.is_new, states):
+        loans.keep(state, _OF_STATE)
+        loans.callback(state._modules_to_run_forward.clear)
+        if loans.is_new(state._state_ctx):
+            loans.keep_all(state._state_ctx, but=["is_last_backward"])
+            loans.keep_all(state._comm_ctx)
+        for group in _groups_of(state):
+            if state._is_root is None:  # The first pass decides whether the group reshards after forward.
+                loans.keep(group, ["post_forward_mesh_info"])
+            _borrow_group(loans, group)
+    if any(group.device.type == "meta" for group in groups):
+        for state in states:
+            state._device, state._device_handle = _META, _META_HANDLE
+
+
+def _borrow_group(loans: Loans, group: Any) -> None:
+    if not loans.is_new(group):
+        return
+    loans.callback(_drop_stale_weights, group, _versions(group))
+    loans.keep(group, _OF_GROUP)
+    group._partial_reduce_output = None
+    for parameter in group.fsdp_params:
+        _borrow_parameter(loans, parameter)
+        if parameter.sharded_param.is_meta:
+            parameter.device = group.device = _META
+            group.device_handle = _META_HANDLE
+
+
+def _borrow_parameter(loans: Loans, parameter: Any) -> None:
+    info = parameter._module_info
+    if parameter.sharded_state.name == "SHARDED":
+        loans.callback(lambda: parameter._setattr_on_modules(parameter.sharded_param))
+    else:
+        loans.callback(parameter._setattr_on_modules, getattr(info.module, info.param_name))
+    loans.keep(parameter, _OF_PARAMETER)
+    for tensor in (*parameter.all_gather_outputs, *parameter._unsharded_inner_tensors):
+        loans.keep_memory(tensor)
+    # Gradients that wait to be reduced are out of the user's reach: zero_grad would not clear pretend ones.
+    parameter.unsharded_accumulated_grad = None
+    if hasattr(parameter, "_unsharded_param"):
+        loans.callback(setattr, parameter._unsharded_param, "grad", parameter._unsharded_param.grad)
+        parameter._unsharded_param.grad = None
+
+
+def _versions(group: Any) -> list[int]:
+    return [parameter.sharded_param._version for parameter in group.fsdp_params]
+
+
+def _drop_stale_weights(group: Any, versions: list[int]) -> None:
+    """An optimizer has stepped inside the dry run, so the weights that were gathered before it are old."""
+    if _versions(group) != versions:
+        group._to_sharded()
+
+
+def hidden_tensors(module: Any) -> list[torch.Tensor]:
+    """The shards, which the module does not list while its weights are gathered."""
+    state = _get_module_state(module)
+    groups = _groups_of(state) if isinstance(state, FSDPState) else []
+    return [parameter.sharded_param for group in groups for parameter in group.fsdp_params]
+
+
+def _device_handle(loans: Loans, original: Callable, device_type: str) -> Any:
+    return _META_HANDLE if device_type == "meta" else original(device_type)
+
+
+def _device_of_mesh(loans: Loans, original: Callable, mesh: Any) -> torch.device:
+    return _META if mesh.device_type == "meta" else original(mesh)
+
+
+HOOKS: Hooks = {
+    FSDPState: {
+        "_root_pre_forward": _before_pass,
+        "_register_root_post_backward_final_callback": _before_pass,
+    },
+    FSDPParamGroup: {"lazy_init": _before_explicit_unshard},
+}
+PRETENCES: Hooks = {
+    FSDPParamGroup: {"_validate_no_meta_params": lambda *_: None},
+    _fully_shard: {"_get_device_from_mesh": _device_of_mesh},
+    _fsdp_collectives: {"_get_device_handle": _device_handle},
+    _fsdp_param_group: {"_get_device_handle": _device_handle},
+}

@@ -1,0 +1,99 @@
+"""Pipeline schedules. In their first step the stages vote on how to learn shapes, and exchange them."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.pipelining import PipelineStage, schedules, stage
+
+from ..modes import unset_fake_temporarily
+from .loans import Hooks, Loans
+
+
+def _before_step(loans: Loans, original: Callable, schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if loans.is_new(schedule):
+        loans.keep_all(schedule, but=["_has_backward"])  # `eval` has changed it, and puts it back itself.
+        for each in filter(loans.is_new, getattr(schedule, "_stages", None) or [schedule._stage]):
+            loans.keep_all(each)
+            if hasattr(each, "_stage_meta"):
+                each._stage_meta = copy.copy(each._stage_meta)
+    return original(schedule, *args, **kwargs)
+
+
+def _vote(
+    loans: Loans, original: Callable, schedule: Any, stages: list[Any], has_backward: bool, *args: Any
+) -> None:
+    """The vote runs on real tensors, for the log. Its result is as if every peer had voted like this rank."""
+    if not all(isinstance(each, PipelineStage) for each in stages):
+        return original(schedule, stages, has_backward, *args)
+    with Loans() as voting, unset_fake_temporarily():
+        votes = None
+        for each in stages:
+            voting.keep(each, ["device"])
+            each.device = torch.device("cpu")
+            votes = each._warmup_forward_vote(has_backward, votes)
+        for each in reversed(stages):
+            votes = each._warmup_backward_result(votes)
+    modes = stage.InferenceMode
+    is_dynamic = any(modes.needs_dynamic(each._user_meta, has_backward) for each in stages)
+    for each in stages:
+        each._inference_mode = modes.DYNAMIC if is_dynamic else modes.STATIC
+
+
+def _shapes_unknown(receiver: Any) -> RuntimeError:
+    return RuntimeError(
+        f"myext: stage {receiver.stage_index} would learn the shapes of its inputs from the stage before it, "
+        "which does not run in a dry run. Pass input_args to its PipelineStage"
+    )
+
+
+def _infer_shapes(loans: Loans, original: Callable, receiver: Any, *args: Any) -> Any:
+    index = receiver.stage_index
+    if index > 0 and receiver.stage_index_to_group_rank[index - 1] != receiver.group_rank:
+        raise _shapes_unknown(receiver)
+    return original(receiver, *args)
+
+
+def _receive_shapes(loans: Loans, original: Callable, receiver: Any, source: int) -> Any:
+    given = receiver._user_meta
+    if source > receiver.stage_index:
+        gradients = tuple(
+            dataclasses.replace(output, requires_grad=False) if output.requires_grad else None
+            for output in receiver._stage_meta.outputs
+        )
+        shapes: Any = stage._StageBackwardMeta(backward_metas=given.output_grads or gradients)
+    elif given.inputs is not None:
+        inputs = tuple(
+            dataclasses.replace(input, requires_grad=receiver.has_backward and input.dtype.is_floating_point)
+            for input in given.inputs
+        )
+        shapes = stage._StageForwardMeta(forward_metas=inputs)
+    else:
+        raise _shapes_unknown(receiver)
+    peer = receiver._resolve_peer_global_rank(source)
+    dist.recv_object_list([shapes], peer, receiver.group, receiver.device)  # For the log.
+    return shapes
+
+
+def _fork_rng(loans: Loans, original: Callable, devices: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """torch 2.12's schedules take the device of a meta stage for a GPU."""
+    return original(devices and [each for each in devices if each != torch.device("meta")], *args, **kwargs)
+
+
+HOOKS: Hooks = {
+    schedules.PipelineScheduleSingle: {"step": _before_step},
+    schedules.PipelineScheduleMulti: {"step": _before_step},
+}
+PRETENCES: Hooks = (
+    {
+        schedules._PipelineSchedule: {"_warmup_p2p": _vote},
+        PipelineStage: {"_recv_meta": _receive_shapes},
+        torch.random: {"fork_rng": _fork_rng},
+    }
+    if hasattr(PipelineStage, "_recv_meta")
+    # torch 2.11 holds no vote, and sends no shapes to a stage that has them.
+    else {PipelineStage: {"_shape_inference": _infer_shapes}}
+)

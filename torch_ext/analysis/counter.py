@@ -1,0 +1,62 @@
+"""Counts the ops that really run on this rank, at the dispatcher, on real, meta or fake tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .._compat import counting, op_families
+from .._compat.modes import Mode
+from .._compat.tensors import is_wrapper
+from .._intercept.callers import frames
+from .formulas import PER_ELEMENT, PRODUCTS, OpCall
+
+
+@dataclass(frozen=True)
+class Cost:
+    """FLOPs, two per multiply-add."""
+
+    products: int
+    """Matrix products, convolutions, attention, and whatever has a registered formula: what MFU counts."""
+    per_element: int
+    """Norms, pooling and resampling."""
+
+
+class OpCounter(Mode):
+    """Calls `record` with the name and the cost of each op. The cost is None if no formula gives it."""
+
+    def __init__(self, record: Callable[[str, Cost | None], None]) -> None:
+        super().__init__()
+        self._record = record
+
+    def __torch_dispatch__(
+        self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if any(map(is_wrapper, types)):
+            return NotImplemented  # DTensor and its kin go first, and the ops on their shards come back here.
+        name = counting.name_of(func)
+        has_formula = counting.registered_formula(func) or name in _NEVER_SPLIT
+        if not has_formula and (parts := counting.composite_kernel(func, args)):
+            with self:  # Autograd splits such an op before a mode sees it, but not under inference_mode.
+                return parts(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if not counting.is_inferring_shapes(frames()):
+            cost = _cost(func, name, args, kwargs, result)
+            if cost or not counting.is_free(func):
+                self._record(name, cost)
+        return result
+
+
+# Their kernels are composite only in name: they call no op that has a formula.
+_NEVER_SPLIT = {name for name in op_families.MATMULS if "fbgemm" in name}
+
+
+def _cost(op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Cost | None:
+    registered = counting.registered_formula(op)
+    if (name in PRODUCTS or name in PER_ELEMENT) and not counting.is_right(registered, op, args):
+        first = result[0] if isinstance(result, tuple) else result
+        call = OpCall(args, counting.arguments_by_name(op, args, kwargs), first)
+        counts = [table[name](call) if name in table else None for table in (PRODUCTS, PER_ELEMENT)]
+        if counts != [None, None]:
+            return Cost(*(2 * int(count or 0) for count in counts))
+    return Cost(int(registered(*args, **kwargs, out_val=result)), 0) if registered else None

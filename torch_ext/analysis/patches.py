@@ -1,0 +1,57 @@
+"""What a dry run changes in torch while it lasts. Other threads pass through to torch's own code."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from .._compat.wrappers.loans import Loans
+from .._intercept.patch import SharedPatch
+from ..tracing.local import active_mode, is_answering_locally
+
+_lock = threading.Lock()
+
+
+def _current_loans() -> Loans | None:
+    return getattr(active_mode(), "loans", None)
+
+
+def _hook(owner: Any, name: str, hook: Callable[..., Any], applies: Callable[[], bool]) -> SharedPatch:
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        if (loans := _current_loans()) is not None and applies():
+            return hook(loans, patch.original, *args, **kwargs)
+        return patch.original(*args, **kwargs)
+
+    patch = SharedPatch(owner, name, replacement)
+    return patch
+
+
+@functools.cache
+def _patches() -> list[SharedPatch]:
+    from .._compat.wrappers import compiler, ddp, fsdp1, fsdp2, objects, pipelining
+
+    stance = compiler.EagerStance(lambda: _current_loans() is not None, lambda: patches[0].original)
+    patches: list[SharedPatch] = [SharedPatch(*compiler.STANCE, stance)]
+    for module in (compiler, ddp, fsdp1, fsdp2, objects, pipelining):
+        for hooks, applies in ((module.HOOKS, lambda: True), (module.PRETENCES, is_answering_locally)):
+            for owner, by_name in hooks.items():
+                patches += [_hook(owner, name, hook, applies) for name, hook in by_name.items()]
+    return patches
+
+
+@contextmanager
+def borrowing(loans: Loans) -> Iterator[None]:
+    """Parallel wrappers that run under a mode with these `loans` get their state back at the end."""
+    from .._compat.wrappers.dtensor import borrow_caches
+
+    with _lock:
+        patches = _patches()
+    with ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        stack.callback(torch.clear_autocast_cache)  # It may hold casts of pretend weights.
+        borrow_caches(stack.enter_context(loans))
+        yield
