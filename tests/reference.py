@@ -16,7 +16,7 @@ INTEGERS = _dtypes("int32 int64 int16 int8 uint8 uint16 uint32 uint64 bool")
 DTYPES = FLOATS + COMPLEX + INTEGERS
 DTYPES_OF = {
     "SUM": DTYPES,
-    "AVG": FLOATS + COMPLEX,
+    "AVG": FLOATS + COMPLEX + INTEGERS[:-1],
     "PREMUL_SUM": FLOATS + COMPLEX,
     "PRODUCT": DTYPES,
     "MIN": FLOATS + INTEGERS,
@@ -81,6 +81,10 @@ def widen(tensor):
 def reduce(op, tensors):
     """Combines the ranks' tensors in rank order, and rounds once."""
     dtype = tensors[0].dtype
+    if op == "AVG" and dtype in INTEGERS:  # Python's integers do not overflow.
+        sums = map(sum, zip(*(tensor.flatten().tolist() for tensor in tensors), strict=True))
+        means = [abs(total) // len(tensors) * (-1 if total < 0 else 1) for total in sums]
+        return torch.tensor(means, dtype=dtype).view(tensors[0].shape)
     terms = [widen(tensor) for tensor in tensors]
     if op == "PREMUL_SUM":
         terms = [term * factor_of(rank) for rank, term in enumerate(terms)]

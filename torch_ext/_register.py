@@ -6,6 +6,8 @@ Every ``import torch`` runs it, so it imports nothing that torch has not loaded 
 from __future__ import annotations
 
 import logging
+import os
+from collections.abc import Callable
 from typing import Any
 
 from torch_ext._compat import plugins
@@ -19,17 +21,30 @@ def _create_backend(options: Any, backend_options: Any) -> Any:
     return create_backend(options, backend_options)
 
 
-def register() -> None:
-    """Makes "myext" a known backend name. Calling it again is harmless.
+def _make_group(backend: str, make: Callable[[str], Any], is_first_rank: bool) -> Any:
+    if backend == BACKEND_NAME:
+        from torch_ext._backend.device import disclaim_absent_gpus
 
-    ``import torch`` does this by itself, unless ``TORCH_DEVICE_BACKEND_AUTOLOAD=0`` is set.
+        disclaim_absent_gpus(BACKEND_NAME)
+    if not os.environ.get("MYEXT_REPLACE"):
+        return make(backend)
+    from torch_ext._backend.replacement import make_group
+
+    return make_group(BACKEND_NAME, backend, make, is_first_rank)
+
+
+def register() -> None:
+    """Makes "myext" a known backend name, and lets ``MYEXT_REPLACE`` take effect.
+
+    ``import torch`` does this by itself, unless ``TORCH_DEVICE_BACKEND_AUTOLOAD=0`` is set. Calling it again
+    is harmless.
 
     >>> import torch.distributed as dist, torch_ext
     >>> torch_ext.register()
     >>> "myext" in dist.Backend.backend_list
     True
     """
-    plugins.register_once(BACKEND_NAME, _create_backend)
+    plugins.register_once(BACKEND_NAME, _create_backend, _make_group)
 
 
 def autoload() -> None:

@@ -58,6 +58,8 @@ class GroupInfo:
     totals: dict[str, Total]
     error: str | None
     """Why the group has failed, if it has."""
+    replaces: tuple[str, ...] = ()
+    """The backends that the program asked for, if myext serves the group through ``MYEXT_REPLACE``."""
 
 
 def group_info(group: dist.ProcessGroup | None = None) -> GroupInfo:
@@ -79,7 +81,9 @@ def group_info(group: dist.ProcessGroup | None = None) -> GroupInfo:
         group = default_group()
     backend = find_backend(group)
     if backend is None:
-        raise ValueError('group_info needs a group that this rank is in, made with backend="myext"')
+        raise ValueError(
+            'group_info needs a group that this rank is in, made with backend="myext" or under MYEXT_REPLACE'
+        )
     return GroupInfo(
         hosts=tuple(Host(name, tuple(ranks)) for name, ranks in backend._hosts()),
         gpu_route=backend._gpu_route(),
@@ -89,6 +93,7 @@ def group_info(group: dist.ProcessGroup | None = None) -> GroupInfo:
         ),
         totals={kind: Total(*total) for kind, total in backend._totals().items()},
         error=backend._error(),
+        replaces=tuple(sorted(set(backend._aliases) - {backend.name()})),
     )
 
 

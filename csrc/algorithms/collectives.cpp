@@ -19,6 +19,7 @@ void run(Slots& slots, const Step& step) {
       return broadcast(slots, data, data.size(), step.root);
     }
     case Kind::kAllGather:
+      return all_gather(slots, step.input(), step.outputs);
     case Kind::kGather:
       return gather(slots, step.input(), step.outputs, step.root);
     case Kind::kScatter:

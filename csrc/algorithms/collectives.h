@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "algorithms/slots.h"
@@ -22,11 +23,14 @@ void reduce(Slots& slots, Bytes in, Bytes out, int root, const kernels::Reductio
 void reduce_scatter(Slots& slots, Pieces in, Bytes out, const kernels::Reduction& reduction);
 // `data` is the root's input and the others' output; a rank that passes none skips the copy.
 void broadcast(Slots& slots, Bytes data, size_t bytes, int root);
-// all_gather if `root` is kEveryone. Only the receivers' `out` is used.
+void all_gather(Slots& slots, Bytes in, Pieces out);
+
+// These three learn the longest piece from the call's first exchange, so they must be or follow it. The root
+// alone has a list.
 void gather(Slots& slots, Bytes in, Pieces out, int root);
-// Only the root's `in` is read. If its pieces are uneven, the others must pass pieces of the same sizes.
-void scatter(Slots& slots, Pieces in, Bytes out, int root);
-// Must be, or follow, the call's first exchange, from which it learns the longest piece.
+// As a part of a larger call, all ranks pass `longest_bytes` instead.
+void scatter(Slots& slots, Pieces in, Bytes out, int root,
+             std::optional<size_t> longest_bytes = std::nullopt);
 void all_to_all(Slots& slots, Pieces in, Pieces out);
 
 // One collective on plain memory. A side that this rank does not have is empty.

@@ -18,7 +18,9 @@ size_t Hierarchy::chunk_bytes() const {
 // can write no output before their leader joins the next round, which it only does if all agree.
 void Hierarchy::begin(const Call& call, const WaitPolicy& policy, bool only_compare) {
   rounds_.begin(call, policy, Rounds::Judge::kCaller);
-  const bool compare = compare_hosts_ || only_compare;
+  // No host can tell by itself whether the sizes of a gather or a scatter pair up.
+  const bool rooted_pairs = is_pairwise(call.signature.kind) && call.signature.root != kNoRank;
+  const bool compare = compare_hosts_ || only_compare || rooted_pairs;
   if (compare) rounds_.publish_description();
   rounds_.meet();
   rounds_at_verdict_ = rounds_.count();

@@ -3,6 +3,18 @@
 namespace myext::algorithms {
 namespace {
 
+// Of any rank. Known after the call's first exchange.
+size_t longest_piece(const Slots& slots) { return slots.rounds().merged_signature().longest_piece; }
+
+// Takes a chunk of every rank's piece.
+void collect(Slots& slots, Bytes in, Pieces out, size_t offset, size_t chunk) {
+  const int me = slots.local_rank();
+  slots.keep(window(out[me], offset, chunk), window(in, offset, chunk));
+  for (int rank = 0; rank < slots.local_size(); ++rank) {
+    if (rank != me) slots.get(window(out[rank], offset, chunk), rank, 0);
+  }
+}
+
 // Each rank takes the peer's chunk out of the slot and leaves its own next one there.
 void all_gather_pair(Slots& slots, Bytes in, Bytes own, Bytes theirs) {
   const size_t chunk = slots.tuning().chunk;
@@ -28,33 +40,39 @@ void broadcast(Slots& slots, Bytes data, size_t bytes, int root) {
   }
 }
 
-// Each rank writes a chunk of its piece once, and every receiver reads it.
-void gather(Slots& slots, Bytes in, Pieces out, int root) {
+// Each rank writes a chunk of its piece once, and all others read it.
+void all_gather(Slots& slots, Bytes in, Pieces out) {
   const int me = slots.local_rank();
-  if (root == kEveryone && slots.local_size() == 2) return all_gather_pair(slots, in, out[me], out[1 - me]);
-  const bool receives = root == kEveryone || root == me;
-  const size_t bytes = root == kEveryone ? longest(out) : in.size();
-  const size_t chunk = root == kEveryone ? slots.tuning().chunk : slots.tuning().one_way_chunk(bytes);
-  for (size_t offset = 0; offset < bytes; offset += chunk) {
-    const Bytes own = window(in, offset, chunk);
-    if (root != me && slots.local_size() > 1) slots.put(0, own);
+  if (slots.local_size() == 2) return all_gather_pair(slots, in, out[me], out[1 - me]);
+  const size_t chunk = slots.tuning().chunk;
+  for (size_t offset = 0; offset < longest(out); offset += chunk) {
+    if (slots.local_size() > 1) slots.put(0, window(in, offset, chunk));
     slots.exchange();
-    if (!receives) continue;
-    slots.keep(window(out[me], offset, chunk), own);
-    for (int local_rank = 0; local_rank < slots.local_size(); ++local_rank) {
-      if (local_rank != me) slots.get(window(out[local_rank], offset, chunk), local_rank, 0);
-    }
+    collect(slots, in, out, offset, chunk);
   }
 }
 
+// The first chunk goes out before the ranks know each other's sizes, so it has the least size.
+void gather(Slots& slots, Bytes in, Pieces out, int root) {
+  size_t chunk = slots.tuning().one_way_chunk(0);
+  size_t offset = 0;
+  do {
+    if (slots.local_rank() != root) slots.put(0, window(in, offset, chunk));
+    slots.exchange();
+    if (slots.local_rank() == root) collect(slots, in, out, offset, chunk);
+    offset += chunk;
+    chunk = slots.tuning().one_way_chunk(longest_piece(slots));
+  } while (offset < longest_piece(slots));
+}
+
 // The root writes a slice of every piece, and each rank reads its own.
-void scatter(Slots& slots, Pieces in, Bytes out, int root) {
+void scatter(Slots& slots, Pieces in, Bytes out, int root, std::optional<size_t> longest_bytes) {
   const int me = slots.local_rank();
-  const size_t bytes = in.empty() ? out.size() : longest(in);
-  const size_t slice = std::min(slots.tuning().slice(slots.local_size()), round_up_to_line(bytes));
-  for (size_t offset = 0; offset < bytes; offset += slice) {
-    for (int local_rank = 0; local_rank < slots.local_size() && me == root; ++local_rank) {
-      if (local_rank != me) slots.put(local_rank * slice, window(in[local_rank], offset, slice));
+  const size_t slice = slots.tuning().slice(slots.local_size());
+  size_t offset = 0;
+  do {
+    for (int rank = 0; rank < slots.local_size() && me == root; ++rank) {
+      if (rank != me) slots.put(rank * slice, window(in[rank], offset, slice));
     }
     slots.exchange();
     if (me == root) {
@@ -62,7 +80,8 @@ void scatter(Slots& slots, Pieces in, Bytes out, int root) {
     } else {
       slots.get(window(out, offset, slice), root, me * slice);
     }
-  }
+    offset += slice;
+  } while (offset < longest_bytes.value_or(longest_piece(slots)));
 }
 
 // Every rank scatters at once.
@@ -81,7 +100,7 @@ void all_to_all(Slots& slots, Pieces in, Pieces out) {
         slots.get(window(out[local_rank], offset, slice), local_rank, slots.place(me, slice));
     }
     offset += slice;
-  } while (offset < slots.rounds().merged_signature().longest_piece);
+  } while (offset < longest_piece(slots));
 }
 
 }  // namespace myext::algorithms

@@ -20,8 +20,8 @@ void Hierarchy::all_gather(Bytes in, Pieces out) {
       [&](size_t chunk, const Lane& lane) {
         const Packing packing(topology_, out, chunk * length, length);
         const std::vector<Bytes> own = parcels(packing, lane, topology_.host());
-        algorithms::gather(slots_, window(in, chunk * length, length),
-                           packed ? packing.of_neighbours(lane.own(packing.bytes())) : own, kEveryone);
+        algorithms::all_gather(slots_, window(in, chunk * length, length),
+                               packed ? packing.of_local_ranks(lane.own(packing.bytes())) : own);
         for_other_hosts([&](int host, int leader) {
           for (Bytes parcel : parcels(packing, lane, host)) lane.batch.receive(leader, parcel);
           for (Bytes parcel : own) lane.batch.send(leader, parcel);

@@ -31,7 +31,7 @@ class Packing {
     return window(pack, begin, last.offset + last.piece.size() - begin);
   }
 
-  std::vector<Bytes> of_neighbours(Bytes pack) const {
+  std::vector<Bytes> of_local_ranks(Bytes pack) const {
     std::vector<Bytes> pieces;
     pieces.reserve(topology_.local_size());
     for (int rank : topology_.local_members()) pieces.push_back(of_rank(pack, rank));

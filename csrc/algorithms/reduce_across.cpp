@@ -121,7 +121,8 @@ void Hierarchy::reduce_scatter(Pieces in, Bytes out, const Levels& levels) {
         wait(lane);
         if (leads())
           fold_hosts(levels.across, own, lane.received(topology_.hosts() * own.size()), own.data());
-        algorithms::scatter(slots_, packing.of_neighbours(pack), window(out, chunk * length, length), 0);
+        const std::vector<Bytes> pieces = packing.of_local_ranks(pack);
+        algorithms::scatter(slots_, pieces, window(out, chunk * length, length), 0, longest(pieces));
       });
 }
 

@@ -1,7 +1,5 @@
 #include "c10d/backend.h"
 
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
-
 #include "c10d/interpreter.h"
 
 namespace myext {
@@ -49,20 +47,20 @@ void Backend::set_reduction(Lowering& call, const c10d::ReduceOp& reduce_op) {
 }
 
 template <class Start>
-WorkPtr Backend::work_for(std::span<const Op> ops, const Start& start) {
-  auto work = c10::make_intrusive<Work>(getRank(), ops);
+c10::intrusive_ptr<Work> Backend::work_for(std::span<const Op> ops, const Start& start) {
+  auto work = c10::make_intrusive<Work>(getRank(), ops, aliases_[ops.front().signature.on_gpu]);
   work->attach(translating_errors(start));
   return work;
 }
 
+// c10d allows a blocking call to return no Work, but programs written for gloo call its `wait`.
 WorkPtr Backend::run_collective(Communicator& live, Op&& op) {
   ++calls_;
-  const auto start = [&] { return live.collective(std::move(op)); };
-  if (!op.blocking || is_profiled() || c10d::allow_inflight_collective_as_graph_input()) {
-    return joined(work_for({&op, 1}, start));
-  }
-  translating_errors(start);
-  return nullptr;
+  const bool blocking = op.blocking;
+  auto work = work_for({&op, 1}, [&] { return live.collective(std::move(op)); });
+  if (blocking) return work;
+  sweeper_.add(work);
+  return joined(std::move(work));
 }
 
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
@@ -242,9 +240,18 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   auto child =
       Interpreter::instance->create_group(store, options->group_name, static_cast<int>(place - ranks.begin()),
                                           global_ranks, options->timeout, inherits ? nccl_options_ : options);
+  dynamic_cast<Backend&>(*child).set_aliases(aliases_);
   // torch connects other groups eagerly when a device is bound, but not these.
   if (live->router().gpu() != nullptr) child->eagerConnectSingleDevice(live->router().device());
   return child;
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::merge(const c10::intrusive_ptr<c10d::Store>& store,
+                                                 const c10::intrusive_ptr<c10d::Backend::Options>& options,
+                                                 const int& rank, const int& size) {
+  auto merged = Interpreter::instance->merge_groups(store, options->group_name, rank, size, options->timeout);
+  dynamic_cast<Backend&>(*merged).set_aliases(aliases_);
+  return merged;
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {

@@ -6,6 +6,7 @@
 
 #include "c10d/compat.h"
 #include "c10d/errors.h"
+#include "c10d/registry_sweeper.h"
 #include "c10d/work.h"
 #include "op/lowering.h"
 #include "runtime/communicator.h"
@@ -30,6 +31,12 @@ class Backend final : public c10d::Backend {
 
   // Throws after destroy, and in a forked child.
   std::shared_ptr<Communicator> communicator() const;
+
+  // The backends that the program believes to serve its CPU and its GPU tensors. Profiler events carry these
+  // names. Set them before the first call.
+  using Aliases = std::array<std::string, 2>;
+  const Aliases& aliases() const { return aliases_; }
+  void set_aliases(const Aliases& aliases) { aliases_ = aliases; }
 
   // torch 2.14 renames five of these, and forwards the new names to the old.
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
@@ -74,6 +81,9 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
                                           const std::vector<int>& ranks,
                                           const c10::intrusive_ptr<c10d::Backend::Options>& options) override;
+  c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const c10::intrusive_ptr<c10d::Backend::Options>& options,
+                                          const int& rank, const int& size) override;
   void eagerConnectSingleDevice(at::Device device) override;
 
   // NOLINTNEXTLINE(readability-const-return-type): c10d's signature.
@@ -81,6 +91,7 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<c10d::Backend::Options> getBackendOptions() override;
   void setTimeout(std::chrono::milliseconds timeout) override;
   void setSequenceNumberForGroup() override {}  // Every rank counts from zero.
+  void enableCollectivesTiming() override {}    // As on gloo.
   uint64_t getSequenceNumberForGroup() override { return calls_; }
   c10d::ErrorType getError() override;
   void abort() override;
@@ -107,18 +118,20 @@ class Backend final : public c10d::Backend {
   WorkPtr run_collective(Communicator& live, Op&& op);
   // `start` returns the Completion of `ops`.
   template <class Start>
-  WorkPtr work_for(std::span<const Op> ops, const Start& start);
+  c10::intrusive_ptr<Work> work_for(std::span<const Op> ops, const Start& start);
   WorkPtr run_message(Kind kind, const Tensors& tensors, std::optional<int64_t> peer, int tag);
   WorkPtr joined(WorkPtr work);
   std::shared_ptr<Communicator> release_communicator();
 
   const os::ForkDetector process_;
   const c10::intrusive_ptr<c10d::Backend::Options> nccl_options_;
+  Aliases aliases_{kName, kName};
   std::atomic<uint64_t> calls_{0};
   mutable std::mutex mutex_;
   std::shared_ptr<Communicator> communicator_;
   std::optional<Failure> last_failure_;  // Outlives the communicator.
   std::optional<Batch> batch_;
+  RegistrySweeper sweeper_;
 };
 
 }  // namespace myext

@@ -23,6 +23,10 @@ class Interpreter {
       const c10::intrusive_ptr<c10d::Store>& store, const std::string& name, int rank,
       const std::vector<int>& global_ranks, Duration timeout,
       const c10::intrusive_ptr<c10d::Backend::Options>& nccl_options) = 0;
+  // For ranks that come from several jobs.
+  virtual c10::intrusive_ptr<c10d::Backend> merge_groups(const c10::intrusive_ptr<c10d::Store>& store,
+                                                         const std::string& name, int rank, int size,
+                                                         Duration timeout) = 0;
 };
 
 }  // namespace myext

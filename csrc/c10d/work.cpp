@@ -3,6 +3,7 @@
 #include <ATen/record_function.h>
 
 #include <array>
+#include <set>
 
 #include "c10d/errors.h"
 #include "c10d/interpreter.h"
@@ -21,17 +22,17 @@ c10d::OpType type_of(Kind kind) {
   return kTypes[static_cast<size_t>(kind)];
 }
 
-// The same names as gloo's profiler events, after the prefix.
-const char* profiler_title(const Signature& signature) {
-  static const auto titles = [] {
-    std::array<std::string, kKinds> all;
-    for (size_t kind = 0; kind < kKinds; ++kind)
-      all[kind] = std::string("myext:") + name_of(static_cast<Kind>(kind));
-    return all;
-  }();
-  if (!is_profiled()) return nullptr;
-  if (signature.kind == Kind::kRecv && signature.root == kNoRank) return "myext:recvAnySource";
-  return titles[static_cast<size_t>(signature.kind)].c_str();
+// The same names as gloo's profiler events. Null unless a profiler wants one.
+const char* profiler_title(const Signature& signature, const std::string& backend_name) {
+  // Unlike at::hasCallbacks, this takes no lock.
+  if (!at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE)) return nullptr;
+  const bool any_source = signature.kind == Kind::kRecv && signature.root == kNoRank;
+  // The profiler may keep the pointer.
+  static std::mutex mutex;
+  static auto* const titles = new std::set<std::string>;
+  const std::scoped_lock lock(mutex);
+  return titles->insert(backend_name + ":" + (any_source ? "recvAnySource" : name_of(signature.kind)))
+      .first->c_str();
 }
 
 struct AlreadyDone final : Completion {
@@ -39,30 +40,45 @@ struct AlreadyDone final : Completion {
   void wait(std::optional<Duration> /*timeout*/) override {}
 };
 
-// Null for a call that ends on the host.
-StreamCompletion* on_stream(const CompletionPtr& completion) {
-  return dynamic_cast<StreamCompletion*>(completion.get());
+// Has no owner, so that sharing it costs nothing.
+CompletionPtr already_done() {
+  static auto* const instance = new AlreadyDone;
+  return {CompletionPtr(), instance};
 }
 
 }  // namespace
 
-// Unlike at::hasCallbacks, this takes no lock.
-bool is_profiled() { return at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE).has_value(); }
+Work::Work(int rank, std::span<const Op> ops, const std::string& backend_name)
+    : Work(rank, ops, profiler_title(ops.front().signature, backend_name)) {}
 
-Work::Work(int rank, std::span<const Op> ops)
-    : c10d::Work(rank, type_of(ops.front().signature.kind), profiler_title(ops.front().signature),
-                 is_profiled() ? std::optional(ops.front().inputs()) : std::nullopt),
+Work::Work(int rank, std::span<const Op> ops, const char* profiler_title)
+    : c10d::Work(rank, type_of(ops.front().signature.kind), profiler_title,
+                 profiler_title != nullptr ? std::optional(ops.front().inputs()) : std::nullopt),
       device_(ops.front().device),
       results_(ops.front().results()),
-      profiled_(recordFunctionEndCallback_) {
+      profiled_(profiler_title != nullptr) {
   for (const Op& op : ops.subspan(1)) std::ranges::move(op.results(), std::back_inserter(results_));
 }
 
 void Work::attach(CompletionPtr completion) {
-  completion_ = completion ? std::move(completion) : std::make_shared<AlreadyDone>();
+  completion_ = completion ? std::move(completion) : already_done();
+  if (!device_.is_cpu()) on_stream_ = dynamic_cast<StreamCompletion*>(completion_.get());
   if (!profiled_) return;
-  if (on_stream(completion_) != nullptr) return end_profiler_event();
+  if (on_stream_ != nullptr) return end_profiler_event();
   completion_->observe([self = c10::intrusive_ptr<Work>::reclaim_copy(this)] { self->end_profiler_event(); });
+}
+
+void Work::release_resources() {
+  results_.clear();
+  completion_.reset();
+  future_.reset();
+  recordFunctionEndCallback_ = nullptr;
+}
+
+bool Work::is_settled() const { return on_stream_ != nullptr || completion_->done(); }
+
+bool Work::needs_no_wait() const {
+  return on_stream_ == nullptr && completion_->done() && !completion_->error();
 }
 
 void Work::end_profiler_event() {
@@ -91,7 +107,7 @@ bool Work::wait(std::chrono::milliseconds timeout) {
   refuse_if_forked(process_);
   Interpreter::instance->admit_caller();
   const auto future = future_if_any();
-  if (on_stream(completion_) != nullptr || !(future ? future->completed() : completion_->done())) {
+  if (on_stream_ != nullptr || !(future ? future->completed() : completion_->done())) {
     Interpreter::instance->without_gil([&] {
       translating_errors(
           [&] { completion_->wait(timeout > Duration::zero() ? std::optional(timeout) : std::nullopt); });
@@ -105,20 +121,19 @@ bool Work::wait(std::chrono::milliseconds timeout) {
 }
 
 void Work::synchronize() {
-  if (on_stream(completion_) != nullptr) wait(kNoTimeout);
+  if (on_stream_ != nullptr) wait(kNoTimeout);
   c10d::Work::synchronize();
 }
 
 std::vector<at::Tensor> Work::result() {
-  TORCH_CHECK(on_stream(completion_) != nullptr || completion_->done(),
-              "myext: result() needs a completed operation: call wait() first");
+  TORCH_CHECK(is_settled(), "myext: result() needs a completed operation: call wait() first");
   if (const std::exception_ptr error = exception()) std::rethrow_exception(error);
   return results_;
 }
 
 c10::intrusive_ptr<Future> Work::getFuture() {
   refuse_if_forked(process_);
-  if (const StreamCompletion* enqueued = on_stream(completion_)) return enqueued->future();
+  if (on_stream_ != nullptr) return on_stream_->future();
   std::unique_lock lock(mutex_);
   if (future_) return future_;
   const auto devices = device_.is_cpu() ? std::vector<c10::Device>{} : std::vector{device_};

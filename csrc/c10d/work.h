@@ -13,16 +13,23 @@ namespace myext {
 
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-// Whether a profiler wants an event for each Work.
-bool is_profiled();
+class StreamCompletion;
 
 // A Completion as c10d knows it.
 class Work final : public c10d::Work {
  public:
   // For one call or a batch of messages, before it starts. A profiler's event begins here.
-  Work(int rank, std::span<const Op> ops);
+  Work(int rank, std::span<const Op> ops, const std::string& backend_name);
   // Null for a call that is done.
   void attach(CompletionPtr completion);
+
+  // Whether a wait would have nothing to do, and nothing to report.
+  bool needs_no_wait() const;
+  // Whether that is known for good.
+  bool is_settled() const;
+
+  // A weak reference keeps the object, which must not keep the tensors.
+  void release_resources() override;
 
   bool isCompleted() override;
   bool isSuccess() const override { return !exception(); }
@@ -35,6 +42,7 @@ class Work final : public c10d::Work {
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 
  private:
+  Work(int rank, std::span<const Op> ops, const char* profiler_title);
   void end_profiler_event();
   c10::intrusive_ptr<c10::ivalue::Future> future_if_any() const;
 
@@ -42,6 +50,7 @@ class Work final : public c10d::Work {
   const c10::Device device_;
   std::vector<at::Tensor> results_;
   CompletionPtr completion_;
+  const StreamCompletion* on_stream_ = nullptr;  // The same, unless the call ends on the host.
   const bool profiled_;
   std::once_flag profiler_event_ended_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;

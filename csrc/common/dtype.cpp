@@ -64,6 +64,11 @@ bool is_small_float(DType dtype) {
   return facts != nullptr && (facts->family == Family::kSmallFloat || facts->family == Family::kSmallComplex);
 }
 
+bool is_integer_mean(DType dtype, ReduceKind kind) {
+  const DTypeFacts* facts = kind == ReduceKind::kAvg ? facts_of(dtype) : nullptr;
+  return facts != nullptr && facts->family == Family::kInteger;
+}
+
 bool can_reduce(DType dtype, ReduceKind kind) {
   const DTypeFacts* facts = facts_of(dtype);
   if (facts == nullptr) return false;
@@ -72,6 +77,7 @@ bool can_reduce(DType dtype, ReduceKind kind) {
     case ReduceKind::kProduct:
       return true;
     case ReduceKind::kAvg:
+      return dtype != DType::Bool;
     case ReduceKind::kPremulSum:
       return facts->family != Family::kInteger;
     case ReduceKind::kMin:

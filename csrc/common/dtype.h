@@ -16,6 +16,8 @@ const char* name_of(ReduceKind kind);
 
 // Floats narrower than 32 bits, which accumulate in fp32.
 bool is_small_float(DType dtype);
+// Staging turns this into a sum, so no kernel sees it.
+bool is_integer_mean(DType dtype, ReduceKind kind);
 bool can_reduce(DType dtype, ReduceKind kind);
 
 }  // namespace myext

@@ -165,6 +165,11 @@ Failure timeout(const Topology& topology, const Activity& activity, Duration lim
   return {Cause::kTimeout, text.str()};
 }
 
+Failure still_pending(const Failure& timeout) {
+  return {Cause::kTimeout,
+          std::string(timeout.what()) + "\nThe call is still pending, and may be waited for again."};
+}
+
 Failure destroyed() { return {Cause::kAborted, "myext: the process group has been destroyed"}; }
 
 Failure interruption(const Topology& topology, Kind kind) {

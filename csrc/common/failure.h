@@ -72,6 +72,8 @@ Failure departure(const Topology& topology, const Activity& activity, int rank, 
 // `missing` are the ranks that hold `activity` up.
 Failure timeout(const Topology& topology, const Activity& activity, Duration limit,
                 const RankStatuses& missing);
+// The end of a wait whose own timeout has passed. It does not fail the group.
+Failure still_pending(const Failure& timeout);
 Failure destroyed();
 Failure interruption(const Topology& topology, Kind kind);
 // This rank gave up on the group: `what` is a predicate such as "called abort".

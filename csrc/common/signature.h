@@ -32,6 +32,10 @@ const char* name_of(Kind kind);
 
 inline constexpr int kNoRank = -1;
 
+// Only the two ends of each transfer know its size.
+constexpr bool is_pairwise(Kind kind) {
+  return kind == Kind::kAllToAll || kind == Kind::kGather || kind == Kind::kScatter;
+}
 constexpr bool is_message(Kind kind) { return kind == Kind::kSend || kind == Kind::kRecv; }
 
 // What the ranks must agree on, in few enough bytes to share a cache line with the flag that announces it.
@@ -49,7 +53,8 @@ struct Signature {
   int32_t root = kNoRank;  // The peer, in send and recv.
   uint64_t count = 0;      // Elements; per rank where the ranks' pieces are equal.
   uint64_t layout = 0;     // A hash of uneven or coalesced sizes.
-  // all_to_all: hashes of the sizes sent minus hashes of those expected. Zero over all ranks if they pair up.
+  // Pairwise kinds: hashes of the sizes sent minus hashes of those expected. Zero over all ranks if they pair
+  // up.
   uint64_t balance = 0;
   uint64_t longest_piece = 0;  // In bytes.
   double factor = 1;           // PREMUL_SUM's, which may differ by rank.
@@ -60,7 +65,7 @@ struct Signature {
   void merge(const Signature& other) {
     const bool same = kind == other.kind && reduce == other.reduce && dtype == other.dtype &&
                       on_gpu == other.on_gpu && root == other.root && layout == other.layout &&
-                      (count == other.count || kind == Kind::kAllToAll);
+                      (count == other.count || is_pairwise(kind));
     if (!same || other.calls_differ) calls_differ = 1;
     if (origin != other.origin || other.origins_differ) origins_differ = 1;
     if (other.contested) contested = 1;

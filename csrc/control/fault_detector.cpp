@@ -46,7 +46,7 @@ Failure FaultDetector::time_out_collective(Duration limit, const std::vector<int
     if (entry.second.finished < current.sequence) unfinished.push_back(entry);
   }
   if (missing.empty()) missing = suspected.empty() ? unfinished : suspected;
-  return failure_.record(timeout(topology_, current, limit, missing));
+  return timeout(topology_, current, limit, missing);
 }
 
 Failure FaultDetector::time_out(Duration limit, const Signature& signature) {
@@ -61,7 +61,7 @@ Failure FaultDetector::time_out(Duration limit, const Signature& signature) {
     std::erase_if(missing, [&](const auto& entry) { return entry.first != peer; });
     if (missing.empty()) missing.emplace_back(peer, RankStatus{Presence::kUnreachable});
   }
-  return failure_.record(timeout(topology_, {signature, 0}, limit, missing));
+  return timeout(topology_, {signature, 0}, limit, missing);
 }
 
 }  // namespace myext

@@ -10,7 +10,7 @@
 
 namespace myext {
 
-// Finds the ranks that hold a wait up, and fails the group in their name. Thread-safe.
+// Finds the ranks that hold a wait up, and names them in a failure. Thread-safe.
 class FaultDetector {
  public:
   FaultDetector(const Topology& topology, const Progress& progress, const Liveness& liveness,
@@ -22,11 +22,12 @@ class FaultDetector {
 
   // Throws if a rank left before finishing the current collective. One that left afterwards harms nobody.
   void check_members();
+  // These two only describe: the timeout of a single wait does not fail the group.
   // Blames the ranks that have not entered the current collective, or else `suspects`.
-  Failure time_out_collective(Duration limit, const std::vector<int>& suspects = {});
+  [[nodiscard]] Failure time_out_collective(Duration limit, const std::vector<int>& suspects = {});
   // For a call without a sequence number. Blames a message's peer, or the ranks that have handed fewer
   // collectives to NCCL than this one.
-  Failure time_out(Duration limit, const Signature& signature);
+  [[nodiscard]] Failure time_out(Duration limit, const Signature& signature);
 
  private:
   // Of all ranks but this one.

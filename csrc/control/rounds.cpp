@@ -51,7 +51,7 @@ void Rounds::check(Clock::time_point start) {
   for (int local_rank = 0; local_rank < local_size_; ++local_rank) {
     if (flag(local_rank).round.load() < round_) late.push_back(topology_.local_members()[local_rank]);
   }
-  if (!late.empty()) throw detector_.time_out_collective(policy_.timeout, late);
+  if (!late.empty()) throw failure_.record(detector_.time_out_collective(policy_.timeout, late));
 }
 
 void Rounds::compare() {

@@ -38,7 +38,7 @@ enum class VectorWidth : uint8_t { kPortable, kAvx2, kAvx512 };
 VectorWidth vector_width();
 const char* name_of(VectorWidth width);
 
-// The reduction must be one that `can_reduce` allows.
+// The reduction must be one that `can_reduce` allows, and no mean of integers.
 void fold(const Fold& job, VectorWidth width = vector_width());
 
 }  // namespace myext::kernels

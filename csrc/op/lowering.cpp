@@ -34,6 +34,7 @@ uint64_t transfer_hash(int from, int to, int64_t count) { return mix(mix(mix(0, 
 }  // namespace
 
 Lowering::Lowering(const Topology& topology, Kind kind) : topology_(topology) {
+  op_.ranks = topology.size();
   op_.signature.kind = kind;
   op_.signature.traced = inside_trace ? 1 : 0;
 }
@@ -90,13 +91,10 @@ Side Lowering::listed_at_root(const TensorLists& lists, const at::Tensor& own, c
     if (!tensors.empty()) reject(c10::str("only the root takes an ", role, " list"));
     return {};
   }
-  // With a root, the other ranks cannot know uneven sizes.
-  const bool may_be_uneven = op_.signature.root == kNoRank;
-  for (int rank = 0; rank < topology_.size() && std::cmp_equal(tensors.size(), topology_.size()); ++rank) {
-    if (tensors[rank].numel() != own.numel() && (rank == topology_.rank() || !may_be_uneven)) {
-      reject(c10::str("tensor ", rank, " of the ", role, " list has size ", tensors[rank].sizes(),
-                      ", but this rank's tensor has size ", own.sizes()));
-    }
+  const int rank = topology_.rank();
+  if (std::cmp_equal(tensors.size(), topology_.size()) && tensors[rank].numel() != own.numel()) {
+    reject(c10::str("tensor ", rank, " of the ", role, " list has size ", tensors[rank].sizes(),
+                    ", but this rank's tensor has size ", own.sizes()));
   }
   return listed(tensors, role);
 }
@@ -148,6 +146,8 @@ Lowering& Lowering::sparse(const at::Tensor& tensor) {
   if (reduce != ReduceKind::kSum && reduce != ReduceKind::kAvg && reduce != ReduceKind::kPremulSum) {
     reject(c10::str("sparse tensors cannot be reduced with ", name_of(reduce)));
   }
+  if (is_integer_mean(tensor.scalar_type(), reduce))
+    reject("AVG of a sparse tensor needs floats; use SUM, or to_dense()");
   op_.signature.layout = mix(0, tensor.sparse_dim());
   for (int64_t size : tensor.sizes()) op_.signature.layout = mix(op_.signature.layout, size);
   return add({whole(tensor), whole(tensor)});
@@ -243,6 +243,16 @@ void Lowering::sign(const Part& part) {
           transfer_hash(me, rank, part.in.counts[rank]) - transfer_hash(rank, me, part.out.counts[rank]);
     }
     signature.count = part.in.total();
+    return;
+  }
+  if (is_pairwise(signature.kind)) {
+    const bool gathers = signature.kind == Kind::kGather;
+    const auto& listed = (gathers ? part.out : part.in).counts;
+    signature.count = (gathers ? part.in : part.out).total();
+    signature.balance = transfer_hash(me, signature.root, signature.count);
+    for (int rank = 0; std::cmp_less(rank, listed.size()); ++rank) {
+      signature.balance -= transfer_hash(rank, signature.root, listed[rank]);
+    }
     return;
   }
   // The side with the most pieces says all that there is to agree on.

@@ -26,8 +26,10 @@ std::string details_of(const Op& op) {
   }
   switch (op.signature.kind) {
     case Kind::kAllGather:
+    case Kind::kGather:
       return first.out.is_even() ? "" : " in pieces of " + list_counts(first.out);
     case Kind::kReduceScatter:
+    case Kind::kScatter:
       return first.in.is_even() ? "" : " in pieces of " + list_counts(first.in);
     case Kind::kAllToAll:
       if (first.in.is_even() && first.in.counts == first.out.counts) return "";
@@ -89,11 +91,11 @@ algorithms::Step StepBuilder::build(const Signature& signature, const Part& part
                                     const double* factors) {
   cut(part.out, true, outputs_);  // First, since it may move the data of a tensor that is on both sides.
   cut(part.in, false, inputs_);
-  const kernels::Reduction reduction{
-      .kind = signature.reduce,
-      .dtype = part.any_tensor().scalar_type(),
-      .weights = signature.reduce == ReduceKind::kPremulSum ? factors : nullptr,
-      .divisor = signature.reduce == ReduceKind::kAvg ? ranks : 1.0};
+  const ReduceKind kind = part.reduce_kind(signature);
+  const kernels::Reduction reduction{.kind = kind,
+                                     .dtype = part.any_tensor().scalar_type(),
+                                     .weights = kind == ReduceKind::kPremulSum ? factors : nullptr,
+                                     .divisor = kind == ReduceKind::kAvg ? ranks : 1.0};
   return {signature.kind, signature.root, reduction, inputs_, outputs_};
 }
 

@@ -31,6 +31,11 @@ struct Part {
   Side in;
   Side out;
 
+  // What is left to do once it is staged.
+  ReduceKind reduce_kind(const Signature& signature) const {
+    return is_integer_mean(any_tensor().scalar_type(), signature.reduce) ? ReduceKind::kSum
+                                                                         : signature.reduce;
+  }
   bool is_in_place() const {
     return in.counts.size() == 1 && out.counts.size() == 1 && in.tensors[0].is_same(out.tensors[0]);
   }
@@ -44,7 +49,8 @@ struct Op {
   c10::Device device = c10::kCPU;
   std::optional<Duration> timeout;
   bool blocking = false;
-  int tag = 0;  // Of a message.
+  int ranks = 0;  // In the group.
+  int tag = 0;    // Of a message.
 
   // Refers to this object.
   Call call(uint64_t sequence) const;

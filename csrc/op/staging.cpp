@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "op/integer_mean.h"
+
 namespace myext {
 namespace {
 
@@ -51,8 +53,12 @@ PlainTensorOps::PlainTensorOps()
              c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                  c10::DispatchKeySet({c10::DispatchKey::Python, c10::DispatchKey::PythonTLSSnapshot})) {}
 
-Staging::Staging(Op& op, c10::Device device, Aliasing aliasing, int rank) : device_(device) {
-  for (Part& part : op.parts) stage(part);
+Staging::Staging(Op& op, c10::Device device, Aliasing aliasing, int rank)
+    : device_(device), ranks_(op.ranks) {
+  for (Part& part : op.parts) {
+    stage(part);
+    if (part.reduce_kind(op.signature) != op.signature.reduce) widen(part);
+  }
   separate(op, aliasing, rank);
 }
 
@@ -81,6 +87,21 @@ void Staging::stage(Part& part) {
     if (usable(tensor)) continue;
     outputs_.emplace_back(tensor, in_place ? part.in.tensors[0] : scratch_like(tensor));
     tensor = outputs_.back().second;
+  }
+}
+
+void Staging::widen(Part& part) {
+  const PlainTensorOps plain;
+  const bool in_place = part.is_in_place();
+  const int64_t words = words_per_element(part.any_tensor());
+  for (at::Tensor& tensor : part.in.tensors) tensor = widen_for_mean(tensor);
+  for (at::Tensor& tensor : part.out.tensors) {
+    const at::Tensor& input = part.in.tensors[0];
+    means_.emplace_back(tensor, in_place ? input : input.new_empty({tensor.numel() * words}));
+    tensor = means_.back().second;
+  }
+  for (Side* side : {&part.in, &part.out}) {
+    for (int64_t& count : side->counts) count *= words;
   }
 }
 
@@ -124,6 +145,10 @@ void Staging::separate(Op& op, Aliasing aliasing, int rank) {
 }
 
 void Staging::write_back() const {
+  for (const auto& [means, sums] : means_) {
+    const PlainTensorOps plain;
+    narrow_to_mean(sums, ranks_, means);
+  }
   for (const auto& [tensor, stand_in] : outputs_) copy_elements(tensor, stand_in);
 }
 

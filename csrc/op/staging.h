@@ -26,20 +26,24 @@ enum class Aliasing : uint8_t {
 };
 
 // Replaces an Op's tensors with contiguous ones on `device`, in logical order. It copies only those that are
-// strided, lazily negated or conjugated, elsewhere, or in the way of an output.
+// strided, lazily negated or conjugated, elsewhere, or in the way of an output. Integers to be averaged are
+// widened.
 class Staging {
  public:
   Staging(Op& op, c10::Device device, Aliasing aliasing, int rank);
 
-  bool has_outputs() const { return !outputs_.empty(); }
+  bool has_outputs() const { return !outputs_.empty() || !means_.empty(); }
   void write_back() const;
 
  private:
   at::Tensor scratch_like(const at::Tensor& tensor) const;
   void stage(Part& part);
+  void widen(Part& part);
   void separate(Op& op, Aliasing aliasing, int rank);
 
   c10::Device device_;
+  int ranks_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> means_;    // A contiguous output, and its widened sums.
   std::vector<std::pair<at::Tensor, at::Tensor>> outputs_;  // The user's tensor, and its stand-in.
 };
 

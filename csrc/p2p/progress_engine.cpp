@@ -160,28 +160,29 @@ bool ProgressEngine::look_around(Clock::time_point& last_tick, const std::functi
   return true;
 }
 
-void ProgressEngine::wait(Message& message, const WaitPolicy& policy) {
+bool ProgressEngine::wait(Message& message, const WaitPolicy& policy) {
   const Duration tick = Visit::depth_in(*this) == 0 ? kTick : kNestedTick;
   const Waiter waiter(*this);
   const auto done = [&] { return message.reported(); };
   Clock::time_point last_move = Clock::now();
   Clock::time_point last_tick = last_move;
   size_t moved = 0;
+  bool expired = false;
   const auto check = [&](Clock::time_point /*start*/) {
     if (!look_around(last_tick, done) || done()) return;
     if (std::exchange(moved, message.moved) != message.moved) last_move = last_tick;
-    if (policy.expired(last_move) && !failure_.happened())
-      detector_.time_out(policy.timeout, message.signature);
+    expired = policy.expired(last_move) && !failure_.happened();
   };
   const int peer = message.signature.root;
   const bool local = peer != kNoRank && topology_.is_local(peer);
-  while (!done()) {
+  while (!done() && !expired) {
     await(
         protocol_.bell(), local ? spin_.for_peer(topology_.local_rank_of(peer), policy.spin) : policy.spin,
-        [&] { return advance_for_caller(&message) || done(); }, check, tick);
+        [&] { return advance_for_caller(&message) || done() || expired; }, check, tick);
     // Other traffic may keep this thread from ever sleeping.
-    if (!done() && since(last_tick) >= kTick) check(last_tick);
+    if (!done() && !expired && since(last_tick) >= kTick) check(last_tick);
   }
+  return done();
 }
 
 void ProgressEngine::help_until(const std::function<bool()>& done) {
@@ -236,7 +237,8 @@ void ProgressEngine::inspect() {
   const auto timer = protocol_.first_timer();
   if (!timer || failure_.happened()) return;
   try {
-    if (timer->policy.expired(timer->start)) detector_.time_out(timer->policy.timeout, timer->signature);
+    if (timer->policy.expired(timer->start))
+      failure_.record(detector_.time_out(timer->policy.timeout, timer->signature));
   } catch (const Interrupted&) {
     failure_.record(interruption(topology_, timer->signature.kind));
   }

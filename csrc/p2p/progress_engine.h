@@ -34,8 +34,9 @@ class ProgressEngine {
   void connect(RemoteChannel* remote);
 
   void post(const MessagePtr& message);
-  // Returns when the message has been reported, well or badly. Throws only what `check_interrupt` throws.
-  void wait(Message& message, const WaitPolicy& policy);
+  // Returns true when the message has been reported, well or badly, and false when it has not moved for the
+  // timeout. Throws only what `check_interrupt` throws.
+  [[nodiscard]] bool wait(Message& message, const WaitPolicy& policy);
   // Within a report: keeps that engine going until `done`. Anywhere else it returns at once.
   static void help_until(const std::function<bool()>& done);
 

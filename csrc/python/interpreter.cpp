@@ -55,10 +55,21 @@ class Python final : public Interpreter {
       const c10::intrusive_ptr<c10d::Store>& store, const std::string& name, int rank,
       const std::vector<int>& global_ranks, Duration timeout,
       const c10::intrusive_ptr<c10d::Backend::Options>& nccl_options) override {
+    return call_creator("create_group", store, name, rank, global_ranks, timeout, nccl_options);
+  }
+
+  c10::intrusive_ptr<c10d::Backend> merge_groups(const c10::intrusive_ptr<c10d::Store>& store,
+                                                 const std::string& name, int rank, int size,
+                                                 Duration timeout) override {
+    return call_creator("merge_groups", store, name, rank, size, timeout);
+  }
+
+ private:
+  template <class... Arguments>
+  static c10::intrusive_ptr<c10d::Backend> call_creator(const char* function, const Arguments&... arguments) {
     const py::gil_scoped_acquire gil;
-    const py::object create = py::module_::import("torch_ext._backend.creator").attr("create_group");
-    return create(store, name, rank, global_ranks, timeout, nccl_options)
-        .cast<c10::intrusive_ptr<c10d::Backend>>();
+    const py::object create = py::module_::import("torch_ext._backend.creator").attr(function);
+    return create(arguments...).template cast<c10::intrusive_ptr<c10d::Backend>>();
   }
 };
 

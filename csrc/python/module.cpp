@@ -5,7 +5,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "c10d/backend.h"
-#include "c10d/lazy_views.h"
+#include "c10d/dispatch.h"
 #include "c10d/null_backend.h"
 #include "python/futures.h"
 #include "python/interpreter.h"
@@ -93,6 +93,7 @@ void define(py::module_& module) {
   py::module_::import("torch.distributed");  // Registers the base classes.
   interpreter::install();
   pass_lazy_views_through();
+  explain_sparse_layouts();
 
   py::class_<Topology>(module, "Topology", py::module_local())
       .def(py::init<std::string, int, std::vector<int>, std::vector<int>, std::vector<std::string>>());
@@ -118,6 +119,7 @@ void define(py::module_& module) {
       .def("_gpu_route", &gpu_route)
       .def("_device_bytes", &device_bytes)
       .def("_error", &error)
+      .def_property("_aliases", &Backend::aliases, &Backend::set_aliases)
       // torch calls the rest by these names on its own backends.
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def("perform_nocolor_split",

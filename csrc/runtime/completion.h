@@ -31,7 +31,8 @@ class Completion {
     observer();
   }
 
-  // Returns when the outputs may be used, or `error` says why not. `timeout` replaces the group's.
+  // Returns when the outputs may be used, or `error` says why not. When `timeout` passes it throws, and the
+  // operation stays pending.
   virtual void wait(std::optional<Duration> timeout) = 0;
   // Somebody counts on it, who will not call `wait`.
   virtual void hurry() {}

@@ -39,10 +39,11 @@ void CollectiveJob::wait(std::optional<Duration> timeout) {
     }
     if (communicator->failure().happened()) {
       queue.abandon(std::make_exception_ptr(communicator->failure().get()));
-    } else if (queue.time_in_callbacks() >= timeout.value_or(communicator->timeout())) {
+    } else if (queue.time_in_callbacks() >= communicator->timeout()) {
       communicator->abort("was held up past the timeout by a future's callback");
     } else if (timeout && since(start) >= *timeout && !done()) {
-      communicator->control_.detector.time_out_collective(*timeout);
+      const Failure late = communicator->control_.detector.time_out_collective(*timeout);
+      if (!done()) throw still_pending(late);
     }
   }
 }
@@ -84,14 +85,23 @@ void MessageCompletion::wait(std::optional<Duration> timeout) {
   const auto communicator = owner_.lock();
   if (!communicator) return;
   p2p::ProgressEngine& engine = communicator->router_.host().messages();
+  const WaitPolicy policy = communicator->policy(timeout, true);
+  // Once the group has failed. Its tensor is not to be written after we have returned.
+  const auto await_end = [&] {
+    while (!engine.wait(*message_, {.timeout = policy.timeout})) {
+    }
+  };
   try {
-    engine.wait(*message_, communicator->policy(timeout, true));
+    if (engine.wait(*message_, policy) || done()) return;
   } catch (const std::exception&) {
     communicator->fail_with_current_exception(message_->signature.kind);
-    // Its tensor is not to be written after we have thrown.
-    engine.wait(*message_, {.timeout = communicator->timeout()});
+    await_end();
     throw;
   }
+  const Failure late = communicator->control_.detector.time_out(policy.timeout, message_->signature);
+  if (timeout) throw still_pending(late);
+  communicator->failure().record(late);
+  await_end();
 }
 
 void StreamCompletion::wait(std::optional<Duration> timeout) {
@@ -100,17 +110,18 @@ void StreamCompletion::wait(std::optional<Duration> timeout) {
     if (*final_failure_) throw Failure(**final_failure_);  // An aborted call ends, but without its data.
     return launch_->order_current_stream();
   }
+  const bool holds_host =
+      host_waits_ == HostWaits::kAlways || (host_waits_ == HostWaits::kWithTimeout && timeout);
+  const WaitPolicy policy = communicator->policy(timeout ? timeout : timeout_, true);
   try {
     communicator->failure().check();
-    launch_->order_current_stream();
-    if (host_waits_ == HostWaits::kNever || (host_waits_ == HostWaits::kWithTimeout && !timeout)) return;
-    const WaitPolicy policy = communicator->policy(timeout ? timeout : timeout_, true);
-    if (!communicator->poll_device(policy, [this] { return done(); })) {
-      throw communicator->control_.detector.time_out(policy.timeout, signature_);
-    }
+    if (!holds_host || communicator->poll_device(policy, [this] { return done(); }))
+      return launch_->order_current_stream();
   } catch (const std::exception&) {
     communicator->fail_and_throw(signature_.kind);
   }
+  const Failure late = communicator->control_.detector.time_out(policy.timeout, signature_);
+  throw timeout ? still_pending(late) : communicator->failure().record(late);
 }
 
 }  // namespace myext

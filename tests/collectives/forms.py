@@ -163,14 +163,16 @@ def all_gather_coalesced(call):
     return dist.all_gather_coalesced(outputs, inputs, **call.options)
 
 
-def gather(call):
-    outputs = [call.output(call.values(rank)) for rank in call.ranks] if call.is_root else None
-    return dist.gather(call.input(call.values(call.rank)), outputs, group_dst=call.root, **call.options)
+def gather(call, rows=lambda rank: None):
+    pieces = [call.values(rank, 0, rows(rank)) for rank in call.ranks]
+    outputs = list(map(call.output, pieces)) if call.is_root else None
+    return dist.gather(call.input(pieces[call.rank]), outputs, group_dst=call.root, **call.options)
 
 
-def scatter(call):
-    inputs = [call.input(call.values(rank)) for rank in call.ranks] if call.is_root else None
-    return dist.scatter(call.output(call.values(call.rank)), inputs, group_src=call.root, **call.options)
+def scatter(call, rows=lambda rank: None):
+    pieces = [call.values(rank, 0, rows(rank)) for rank in call.ranks]
+    inputs = list(map(call.input, pieces)) if call.is_root else None
+    return dist.scatter(call.output(pieces[call.rank]), inputs, group_src=call.root, **call.options)
 
 
 def _transfers(call, uneven):
@@ -210,14 +212,16 @@ MOVES = {
     "all_gather_coalesced": all_gather_coalesced,
     "all_gather_managed": lambda call: _coalesced(call, all_gather_tensor),
     "gather": gather,
+    "gather_uneven": lambda call: gather(call, call.rows),
     "scatter": scatter,
+    "scatter_uneven": lambda call: scatter(call, call.rows),
     "all_to_all": all_to_all,
     "all_to_all_uneven": lambda call: all_to_all(call, uneven=True),
     "all_to_all_single": all_to_all_single,
     "all_to_all_single_uneven": lambda call: all_to_all_single(call, uneven=True),
 }
 FORMS = REDUCTIONS | MOVES
-ROOTED = ("reduce", "broadcast", "gather", "scatter")
+ROOTED = ("reduce", "broadcast", "gather_uneven", "scatter_uneven")
 # One form for each algorithm.
 PRIMITIVES = (
     *ROOTED,
@@ -230,4 +234,4 @@ PRIMITIVES = (
 
 def takes_complex_as_is(form):
     """The other forms call view_as_real, which rules out products and lazy conjugates."""
-    return form in ("reduce", "gather") or form.startswith("reduce_scatter")
+    return form.startswith(("reduce", "gather"))

@@ -46,10 +46,7 @@ WRONG = {
     ),
     "long all_to_all list": ("list has length", lambda j: dist.all_to_all(pieces(j), pieces(j, extra=1))),
     "own all_gather piece": (r"size \[5\]", lambda j: dist.all_gather(pieces(j, 5), j.full(0))),
-    "uneven gather": (
-        r"size \[5\]",
-        lambda j: dist.gather(j.full(0), [*pieces(j, 4, -1), j.full(0, 5)], dst=0),
-    ),
+    "own gather piece": (r"size \[5\]", lambda j: dist.gather(j.full(0), pieces(j, 5), dst=0)),
     "all_gather output": (r"output has size \[5\]", lambda j: all_gather_single(j.full(0, 5), j.full(0))),
     "reduce_scatter input": (
         r"input has size \[5\]",

@@ -35,11 +35,10 @@ Plan plan(Kind kind, const Rank& self, int root, size_t count) {
     case Kind::kBroadcast:
       return has_list ? Plan{{piece(root, 0, count)}, {}} : Plan{{}, {piece(root, 0, count)}};
     case Kind::kAllGather:
-      return {{piece(me, 0, uneven(me))}, each([&](int from) { return piece(from, 0, uneven(from)); })};
     case Kind::kGather:
-      return {{piece(me, 0, count)}, each([&](int from) { return piece(from, 0, count); })};
+      return {{piece(me, 0, uneven(me))}, each([&](int from) { return piece(from, 0, uneven(from)); })};
     case Kind::kScatter:
-      return {each([&](int to) { return piece(root, to, count); }), {piece(root, me, count)}};
+      return {each([&](int to) { return piece(root, to, uneven(to)); }), {piece(root, me, uneven(me))}};
     default:
       return {each([&](int to) { return piece(me, to, uneven(me + 2 * to)); }),
               each([&](int from) { return piece(from, me, uneven(from + 2 * me)); })};

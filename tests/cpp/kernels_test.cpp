@@ -128,7 +128,7 @@ void check_kernels(const Subject& subject, const std::vector<Buffer>& sources, s
   const size_t begin = skipped * subject.width;
   const size_t end = sources[0].size();
   for (ReduceKind kind : {kSum, kAvg, kProduct, kMin, kMax, kAnd, kOr, kXor, kPremulSum}) {
-    if (!can_reduce(subject.dtype, kind)) continue;
+    if (!can_reduce(subject.dtype, kind) || is_integer_mean(subject.dtype, kind)) continue;
     const kernels::Reduction reduction{kind, subject.dtype, kind == kPremulSum ? kWeights.data() : nullptr,
                                        kind == kAvg ? static_cast<double>(sources.size()) : 1};
     for (int number = 0; number <= static_cast<int>(kernels::vector_width()); ++number) {

@@ -21,7 +21,9 @@ class Transfer {
   bool ended() const { return message_->reported(); }
   const p2p::Message& message() const { return *message_; }
   const Values& wait() {
-    self_.messages.wait(*message_, self_.policy);
+    if (!self_.messages.wait(*message_, self_.policy)) {
+      throw self_.detector.time_out(self_.policy.timeout, message_->signature);
+    }
     if (error_) std::rethrow_exception(error_);
     return values_;
   }
@@ -186,12 +188,18 @@ TEST(a_recv_of_the_wrong_size_fails_both_sides) {
   });
 }
 
-TEST(a_recv_times_out) {
+TEST(a_recv_times_out_and_may_be_waited_for_again) {
   Host(2).run([](Rank& self) {
+    if (self.rank == 1) {
+      self.barrier();
+      return void(Transfer(self, Kind::kSend, 0, 0, Values{7}).wait());
+    }
+    Transfer recv(self, Kind::kRecv, 1, 0, Values(1));
     self.policy.timeout = 100ms;
-    if (self.rank == 1) return;
-    check_fails(Cause::kTimeout, "rank 1 did not arrive",
-                [&] { Transfer(self, Kind::kRecv, 1, 0, Values(1)).wait(); });
+    check_fails(Cause::kTimeout, "rank 1 did not arrive", [&] { recv.wait(); });
+    self.policy = kLongWait;
+    self.barrier();
+    CHECK(recv.wait() == Values{7});
   });
 }
 

@@ -129,6 +129,22 @@ myext: rank 2 disagrees on collective 1 of group "default" (ranks 0-2)
 
 
 @on_one_host_and_two
+def test_uneven_pieces_that_the_root_has_in_another_order(placement):
+    def body(rank):
+        pieces = [torch.ones(count) for count in (1, 2, 3)] if rank == 0 else None
+        return error_of(dist.scatter, torch.ones([1, 3, 2][rank]), pieces, 0)
+
+    assert_expected_inline(
+        common(run_placed(body, placement, env={"MYEXT_CHECKS": "host"})),
+        """\
+myext: the ranks disagree on collective 1 of group "default" (ranks 0-2)
+  rank 0: scatter float32[1] from rank 0 in pieces of [1, 2, 3]
+  rank 1: scatter float32[3] from rank 0
+  rank 2: scatter float32[2] from rank 0""",
+    )
+
+
+@on_one_host_and_two
 def test_scatter_into_the_wrong_dtype(placement):
     def call(rank, make):
         output = make(4, torch.float64 if rank == 2 else torch.float32)

@@ -14,6 +14,7 @@ from expecttest import assert_expected_inline
 
 import torch_ext
 from tests.faults.jobs import (
+    LARGE,
     MOMENT,
     await_marks,
     backend_of,
@@ -34,6 +35,15 @@ def shorten_timeout():
     dist.group.WORLD.set_timeout(SHORT)
 
 
+def give_up_on(work):
+    """Raises what `wait(SHORT)` does, less the line that sets it apart from the group's timeout."""
+    message, _, last_line = error_of(work.wait, SHORT).rpartition("\n")
+    assert last_line == "The call is still pending, and may be waited for again."
+    assert torch_ext.group_info().error is None
+    dist.group.WORLD.abort()
+    raise dist.DistBackendError(message)
+
+
 def without_rank_2(placement, call, punctual=(), stopped=False):
     """Rank 0 makes the call, once the `punctual` ranks are in an all_reduce. Returns their error."""
 
@@ -45,7 +55,8 @@ def without_rank_2(placement, call, punctual=(), stopped=False):
                 time.sleep(0.005)
         mark(rank)
         if rank != 0:
-            return error_of(work.wait) if rank in punctual else None
+            message = error_of(work.wait) if rank in punctual else None
+            return None if "called abort" in str(message) else message
         await_marks(*range(len(placement)))
         if stopped:
             stop(pids[2])
@@ -74,7 +85,7 @@ def timeout_of_the_call():
 
 
 def timeout_of_wait():
-    dist.all_reduce(torch.ones(4), async_op=True).wait(SHORT)
+    give_up_on(dist.all_reduce(torch.ones(4), async_op=True))
 
 
 @on_one_host_and_two
@@ -141,7 +152,7 @@ def recv_with_group_timeout():
 
 
 def recv_with_wait_timeout():
-    dist.irecv(torch.ones(4), 2).wait(SHORT)
+    give_up_on(dist.irecv(torch.ones(4), 2))
 
 
 def recv_by_future():
@@ -202,7 +213,7 @@ def test_a_stopped_rank_that_continues_breaks_nothing(placement):
 @pytest.mark.parametrize("placement", ["aaa", "abb"])
 def test_any_source_recv_names_all_who_could_have_sent(placement):
     assert_expected_inline(
-        without_rank_2(placement, lambda: dist.irecv(torch.ones(4)).wait(SHORT)),
+        without_rank_2(placement, lambda: give_up_on(dist.irecv(torch.ones(4)))),
         """\
 myext: ranks 1, 2 did not arrive within the timeout of 0.3 s for recv in group "default" (ranks 0-2)
   waiting in: recv float32[4] from any rank
@@ -215,13 +226,64 @@ def test_the_late_rank_learns_of_the_timeout_when_it_comes(placement):
     def body(rank):
         if rank == 2:
             await_marks(0, 1)
-        message = error_of(timeout_of_wait)
+        message = error_of(set_timeout)
         mark(rank)
         return message, backend_of().get_error().name
 
     messages, kinds = zip(*run_placed(body, placement), strict=True)
     assert common(messages).startswith("myext: rank 2 did not arrive")
     assert set(kinds) == {"TIMEOUT"}
+
+
+@near_and_far
+@pytest.mark.parametrize("kind", ["collective", "recv", "send"])
+def test_a_wait_that_ran_out_may_be_repeated(placement, kind):
+    def body(rank):
+        tensor = torch.full((LARGE,), rank + 1.0)
+        sends = (kind == "send") == (rank == 0)
+        if rank == 1:
+            await_marks("gave up")
+        if kind == "collective":
+            work = dist.all_reduce(tensor, async_op=True)
+        else:
+            work = (dist.isend if sends else dist.irecv)(tensor, 1 - rank)
+        if rank == 0:
+            for _ in range(2):
+                assert "still pending" in error_of(work.wait, timedelta(seconds=0.05))
+            assert not work.is_completed()
+            mark("gave up")
+        work.wait()
+        dist.barrier()
+        return tensor.unique().item()
+
+    assert run_placed(body, placement) == [{"collective": 3, "recv": 2, "send": 1}[kind]] * 2
+
+
+@near_and_far
+def test_the_groups_timeout_still_ends_a_collective_but_a_longer_wait_extends_a_recv(placement):
+    def body(rank):
+        dist.barrier()
+        if rank == 1:
+            time.sleep(3 * SHORT.total_seconds())
+            return dist.send(torch.ones(1), 0)
+        shorten_timeout()
+        dist.irecv(torch.zeros(1), 1).wait(timedelta(seconds=30))
+        error_of(dist.barrier(async_op=True).wait, timedelta(seconds=30))
+        return torch_ext.group_info().error
+
+    assert "within the timeout of 0.3 s" in run_placed(body, placement)[0]
+
+
+@near_and_far
+def test_a_group_can_be_destroyed_after_a_wait_ran_out(placement):
+    def body(rank):
+        if rank == 0:
+            work = dist.barrier(async_op=True)
+            error_of(work.wait, SHORT)
+            dist.destroy_process_group()
+            return error_of(work.wait)
+
+    assert "ended with operations pending" in run_placed(body, placement)[0]
 
 
 @near_and_far

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import torch_ext
 from tests import stand_in
 from tests.collectives.test_async import await_that
 from tests.jobs import new_group, on_every_rank, run_fresh
@@ -84,8 +85,12 @@ def test_a_wait_that_holds_the_host_ends_with_the_data_in_place(job, how):
 def test_a_wait_raises_at_its_own_timeout(job, call):
     with connected_group(job) as group:
         if job.rank == 0:
-            with times_out():
+            with pytest.raises(dist.DistBackendError, match=r"ranks? 1.* 0.05 s(.|\n)*still pending"):
                 CALLS[call](job, group).wait(SHORT)
+            torch.accelerator.current_stream().synchronize()  # It has not been put after the call.
+            assert torch_ext.group_info(group).error is None
+            group.abort()
+            torch.accelerator.synchronize()
 
 
 @on_every_rank

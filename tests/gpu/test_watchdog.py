@@ -56,8 +56,10 @@ def test_a_death_releases_the_stream(call):
 def test_a_failure_on_another_rank_releases_the_stream():
     def time_out(job):
         if job.rank == 1:
+            options = dist.BarrierOptions()
+            options.timeout = timedelta(milliseconds=1)
             with pytest.raises(dist.DistBackendError, match="timeout"):
-                dist.irecv(torch.zeros(1), 2).wait(timedelta(milliseconds=1))
+                dist.group.WORLD.barrier(options).wait()
 
     run_stuck("all_reduce", time_out, "timeout")
 

@@ -1,7 +1,9 @@
 """Makes the backend of one process group: rendezvous, shared memory, and Gloo if the ranks span hosts."""
 
+import copyreg
 import functools
 import os
+import pickle
 import signal
 import socket
 from collections.abc import Callable, Sequence
@@ -12,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from torch_ext import __version__
+from torch_ext._backend import replacement
 from torch_ext._backend.bootstrap.channel import BootstrapChannel, GroupSpec, spell
 from torch_ext._backend.bootstrap.rendezvous import Bootstrap
 from torch_ext._backend.cores import cpu_quota, usable_cores
@@ -69,9 +72,19 @@ def create_group(
     timeout: timedelta,
     nccl_options: Any = None,
 ) -> "Backend":
-    with Bootstrap(GroupSpec(store, name, rank, global_ranks, timeout, _departure_test())) as bootstrap:
+    absence = _absence_test(store, rank, global_ranks)
+    return _create(GroupSpec(store, name, rank, global_ranks, timeout, absence), nccl_options)
+
+
+def merge_groups(store: dist.Store, name: str, rank: int, size: int, timeout: timedelta) -> "Backend":
+    """The ranks come from several jobs, so no global rank names them."""
+    return _create(GroupSpec(store, name, rank, range(size), timeout, lambda rank: None), None)
+
+
+def _create(spec: GroupSpec, nccl_options: Any) -> "Backend":
+    with Bootstrap(spec) as bootstrap:
         peers = [_PeerInfo(**fields) for fields in bootstrap.all_gather(lambda: vars(_describe_self()))]
-        bootstrap.channel.raise_any(_differing_settings(peers, global_ranks))
+        bootstrap.channel.raise_any(_differing_settings(peers, spec.global_ranks))
         leaders = bootstrap.find_leaders([peer.host_id for peer in peers])
         host_of_leader = {leader: host for host, leader in enumerate(sorted(set(leaders)))}
         host_of = [host_of_leader[leader] for leader in leaders]
@@ -86,7 +99,7 @@ def create_group(
         backend = _assemble(bootstrap.channel, control, gloo, peers, host_of, nccl_options)
         del control, gloo  # The backend alone decides when the peers see it leave.
         bootstrap.channel.finish()
-    _order_callbacks()
+    _extend_torch()
     enable_tracing()
     wind_down_at_exit(os.getpid())
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -157,8 +170,19 @@ def _assemble(
 
 
 @functools.cache
-def _order_callbacks() -> None:
+def _extend_torch() -> None:
+    """Once, and only in a program that has a group of ours."""
     loader.load().order_callbacks_of(futures.Future)
+    copyreg.pickle(dist.ProcessGroup, _refuse_pickling)
+
+
+def _refuse_pickling(group: dist.ProcessGroup) -> Any:
+    if find_backend(group) is None:
+        return group.__reduce_ex__(pickle.DEFAULT_PROTOCOL)  # torch's own error.
+    raise TypeError(
+        "myext: cannot pickle or copy a ProcessGroup, which lives in its process. Leave it out in "
+        "__getstate__ or save a state_dict(), and make it anew from dist.get_process_group_ranks(group)."
+    )
 
 
 def _load_of(peers: Sequence[_PeerInfo]) -> _Load:
@@ -172,7 +196,17 @@ def _load_of(peers: Sequence[_PeerInfo]) -> _Load:
     return load
 
 
-def _departure_test() -> Callable[[int], bool]:
-    """Whether a global rank is known to be gone, as far as the default group can tell."""
+def _absence_test(
+    store: dist.Store, own_rank: int, global_ranks: Sequence[int]
+) -> Callable[[int], str | None]:
     world = find_backend(dist.group.WORLD) if dist.is_initialized() else None
-    return world._has_left if world else lambda rank: False
+    runs_on_gloo = replacement.runs_on_gloo(store, own_rank) if replacement.replacing.get() else None
+
+    def absence(rank: int) -> str | None:
+        if world and world._has_left(global_ranks[rank]):
+            return "died or exited"
+        if runs_on_gloo and runs_on_gloo(rank):
+            return "went to gloo itself: give every rank the same MYEXT_REPLACE, and torch_ext"
+        return None
+
+    return absence

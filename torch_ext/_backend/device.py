@@ -26,6 +26,13 @@ class Location(NamedTuple):
     has_nccl: bool
 
 
+def disclaim_absent_gpus(backend_name: str) -> None:
+    """ShardedTensor and FSDP1 move data to any GPU type that a backend claims. Counting initialises none."""
+    devices = dist.Backend.backend_capability[backend_name]
+    if "cuda" in devices and torch.cuda.device_count() == 0:
+        devices.remove("cuda")
+
+
 def _card(properties: Any, host: int) -> str:
     address = f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}"
     return f"{address} of host {host}"

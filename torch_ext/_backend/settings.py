@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 CHECKS = ("host", "network", "all")
 GPU_ROUTES = ("auto", "shared", "nccl", "host")
+REPLACEABLE = ("gloo", "nccl")
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,7 @@ class Settings:
     host_id: str
     checks: str
     gpu_route: str
+    replace: tuple[str, ...]
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -19,11 +21,25 @@ class Settings:
             host_id=os.environ.get("MYEXT_HOST_ID", "").strip(),
             checks=_choice("MYEXT_CHECKS", CHECKS, default="network"),
             gpu_route=_choice("MYEXT_GPU_ROUTE", GPU_ROUTES, default="auto"),
+            replace=replaced_backends(),
         )
 
     def shared(self) -> dict[str, str]:
         """The settings that all ranks must have alike."""
-        return {"MYEXT_CHECKS": self.checks, "MYEXT_GPU_ROUTE": self.gpu_route}
+        return {
+            "MYEXT_CHECKS": self.checks,
+            "MYEXT_GPU_ROUTE": self.gpu_route,
+            "MYEXT_REPLACE": ",".join(self.replace) or "unset",
+        }
+
+
+def replaced_backends() -> tuple[str, ...]:
+    typed = os.environ.get("MYEXT_REPLACE", "")
+    names = [name.strip() for name in typed.split(",") if name.strip()]
+    for name in names:
+        if name.lower() not in REPLACEABLE:
+            raise ValueError(f"MYEXT_REPLACE={typed!r}: {name!r} is not one of {', '.join(REPLACEABLE)}")
+    return tuple(sorted({name.lower() for name in names}))
 
 
 def _choice(variable: str, choices: tuple[str, ...], default: str) -> str:

@@ -204,6 +204,8 @@ def _describe_job(peers: Sequence[_RankInfo], info: GroupInfo) -> None:
         _say("GPU", f"{gpu or 'none'}: {spell(ranks)}")
     between_hosts = " inside a host, Gloo between hosts" if len(info.hosts) > 1 else ""
     _say("CPU route", f"shared memory{between_hosts}")
+    if replaced := Settings.from_environment().replace:
+        _say("serves", f"the groups that programs ask of {' and '.join(replaced)}")
 
     for (machine, _host_id), ranks in _ranks_by([(peer.machine, peer.host_id) for peer in peers]).items():
         if not any(set(ranks) <= set(host.ranks) for host in info.hosts):

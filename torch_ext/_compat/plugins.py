@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, KeysView
 from typing import Any
@@ -28,9 +29,32 @@ class _Plugins(dict[str, Any]):
         return {name: None for name in self if name != self._ours.upper()}.keys()
 
 
-def register_once(name: str, create: Callable[[Any, Any], Any]) -> None:
-    from torch.distributed import Backend
+def register_once(name: str, create: Callable[[Any, Any], Any], make_group: Callable[..., Any]) -> None:
+    """torch then makes each group through `make_group(backend, make, is_first_rank)`.
 
-    if name.upper() not in Backend._plugins:
-        Backend._plugins = _Plugins(Backend._plugins, name)
-        Backend.register_backend(name, create, extended_api=True, devices=["cpu", "cuda"])
+    There `make(backend)` is torch's own way, with the group's other arguments.
+    """
+    from torch.distributed import Backend, distributed_c10d
+
+    if name.upper() in Backend._plugins:
+        return
+    Backend._plugins = _Plugins(Backend._plugins, name)
+    Backend.register_backend(name, create, extended_api=True, devices=["cpu", "cuda"])
+    original = distributed_c10d._new_process_group_helper
+
+    @functools.wraps(original)
+    def helper(
+        group_size: int,
+        group_rank: int,
+        global_ranks_in_group: list[int],
+        backend: str,
+        *rest: Any,
+        **named: Any,
+    ) -> Any:
+        def make(backend: str) -> Any:
+            return original(group_size, group_rank, global_ranks_in_group, backend, *rest, **named)
+
+        rank = distributed_c10d.get_rank() if global_ranks_in_group else group_rank
+        return make_group(backend, make, rank == 0)
+
+    distributed_c10d._new_process_group_helper = helper  # type: ignore[assignment]

@@ -119,8 +119,7 @@ void DeviceIpcTransport::run(Op& op, const WaitPolicy& policy) {
   const std::vector<double> factors(host_.rounds().factors(), host_.rounds().factors() + topology_.size());
   BootstrapChannel channel(host_, policy);
   if (!reserve(merged, channel)) return host_.run(op, policy);
-  if (op.signature.kind == Kind::kAllToAll)
-    host_.compare(op, policy);  // It reads the merged signature there.
+  if (is_pairwise(op.signature.kind)) host_.compare(op, policy);  // It reads the merged signature there.
 
   const PlainTensorOps plain;
   last_use_.block(device_);  // The call before may have come from another stream.

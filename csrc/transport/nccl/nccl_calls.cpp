@@ -65,6 +65,7 @@ Options NcclCalls::options() const {
 
 void NcclCalls::run() {
   for (const Part& part : op_.parts) {
+    signature_.reduce = part.reduce_kind(op_.signature);
     if (signature_.reduce == ReduceKind::kNone) {
       join(move(part));
     } else if (nccl_reduces(part.any_tensor().scalar_type(), signature_.reduce)) {
@@ -75,6 +76,13 @@ void NcclCalls::run() {
   }
 }
 
+Tensors NcclCalls::for_each_rank(const Tensors& pieces, const at::Tensor& nothing) const {
+  if (std::cmp_equal(pieces.size(), nccl_.getSize())) return pieces;
+  Tensors all(nccl_.getSize(), nothing);
+  if (!pieces.empty()) all[signature_.root] = pieces[0];
+  return all;
+}
+
 c10::intrusive_ptr<c10d::Work> NcclCalls::move(const Part& part) {
   if (signature_.kind == Kind::kAllGather && part.out.is_cut()) {
     at::Tensor output = movable(part.out.tensors[0]);
@@ -83,21 +91,22 @@ c10::intrusive_ptr<c10d::Work> NcclCalls::move(const Part& part) {
   }
   Tensors inputs = movable_pieces(part.in);
   Tensors outputs = movable_pieces(part.out);
-  std::vector<Tensors> lists = list_if_any(signature_.kind == Kind::kScatter ? part.in : part.out);
+  std::vector<Tensors> lists = list_if_any(part.out);
   switch (signature_.kind) {
     case Kind::kBroadcast:
       return nccl_.broadcast(inputs.empty() ? outputs : inputs, options<c10d::BroadcastOptions>());
     case Kind::kAllGather:
       return nccl_.allgather(lists, inputs, options<c10d::AllgatherOptions>());
-    case Kind::kGather:
-      return nccl_.gather(lists, inputs, options<c10d::GatherOptions>());
-    case Kind::kScatter:
-      return nccl_.scatter(outputs, lists, options<c10d::ScatterOptions>());
     case Kind::kSend:
       return nccl_.send(inputs, signature_.root, 0);
     case Kind::kRecv:
       return nccl_.recv(outputs, signature_.root, 0);
-    default:
+    default:  // NCCL's own gather and scatter need equal sizes.
+      if (signature_.root != kNoRank) {
+        const at::Tensor nothing = at::empty({0}, (inputs.empty() ? outputs : inputs)[0].options());
+        inputs = for_each_rank(inputs, nothing);
+        outputs = for_each_rank(outputs, nothing);
+      }
       return nccl_.alltoall(outputs, inputs, options<c10d::AllToAllOptions>());
   }
 }
@@ -135,11 +144,7 @@ void NcclCalls::move_and_fold(const Part& part) {
   Tensors inputs = movable_pieces(in);
   const at::Tensor nothing = at::empty({0}, inputs[0].options());
   Tensors received(ranks, nothing);
-  if (signature_.kind != Kind::kReduceScatter) {
-    const at::Tensor own = inputs[0];
-    inputs.assign(ranks, signature_.root == kNoRank ? own : nothing);
-    if (signature_.root != kNoRank) inputs[signature_.root] = own;
-  }
+  inputs = signature_.kind == Kind::kAllReduce ? Tensors(ranks, inputs[0]) : for_each_rank(inputs, nothing);
   Tensors sources;
   if (!part.out.empty()) {
     sources = at::empty({ranks, part.out.total()}, part.any_tensor().options()).unbind();

@@ -22,13 +22,16 @@ class NcclCalls {
  private:
   template <class Options>
   Options options() const;
+  // A single piece is the root's, and the other ranks get `nothing`.
+  std::vector<at::Tensor> for_each_rank(const std::vector<at::Tensor>& pieces,
+                                        const at::Tensor& nothing) const;
   c10::intrusive_ptr<c10d::Work> move(const Part& part);
   c10::intrusive_ptr<c10d::Work> reduce(const Part& part);
   void move_and_fold(const Part& part);
 
   c10d::Backend& nccl_;
   const Op& op_;
-  const Signature& signature_;
+  Signature signature_;  // With the reduction of the part at hand.
 };
 
 }  // namespace myext

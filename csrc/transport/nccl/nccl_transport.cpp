@@ -213,7 +213,7 @@ void NcclTransport::check_nccl() {
   const bool of_message = last_collective_.query() && message != last_message_.end();
   const Signature late = of_message ? message->second.call : last_collective_call_;
   lock.unlock();
-  detector_.time_out(nccl_->getBackendOptions()->timeout, late);
+  failure_.record(detector_.time_out(nccl_->getBackendOptions()->timeout, late));
 }
 
 void NcclTransport::watch() {

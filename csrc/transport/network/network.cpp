@@ -276,7 +276,7 @@ void Network::watch() {
     const auto& [start, policy] = *blocked;
     try {
       detector_.check_members();
-      if (policy.expired(start)) detector_.time_out_collective(policy.timeout);
+      if (policy.expired(start)) failure_.record(detector_.time_out_collective(policy.timeout));
     } catch (const Interrupted&) {
       failure_.record(interruption(topology_, progress_.activity().signature.kind));
     } catch (const Failure& failure) {

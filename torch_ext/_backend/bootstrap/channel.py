@@ -37,8 +37,8 @@ class GroupSpec:
     rank: int
     global_ranks: Sequence[int]
     timeout: timedelta
-    has_left: Callable[[int], bool]
-    """Whether a global rank is known to be gone."""
+    absence: Callable[[int], str | None]
+    """Why a rank of the group will never come, if that is known: "died or exited", say."""
 
 
 class BootstrapChannel(contextlib.ExitStack):
@@ -51,7 +51,7 @@ class BootstrapChannel(contextlib.ExitStack):
         self.global_ranks = spec.global_ranks
         self.timeout = spec.timeout
         self._store = spec.store
-        self._has_left = spec.has_left
+        self._absence = spec.absence
         self._nonce = secrets.token_hex(16)
         self._token = ""
         self._step = 0
@@ -112,14 +112,13 @@ class BootstrapChannel(contextlib.ExitStack):
                 continue
             checks += 1
             late = awaited()
-            gone = [rank for rank in {0, *late} if self._has_left(self.global_ranks[rank])]
-            gone = (
-                sorted(rank for rank in gone if rank in late) or gone
-            )  # Rank 0 may have left because of them.
+            reasons = {rank: reason for rank in {0, *late} if (reason := self._absence(rank))}
+            # Rank 0 may have left because of the others.
+            gone = sorted(reasons.keys() & late) or list(reasons)
             seconds = self.timeout.total_seconds()
             if not late or ((gone or waited > seconds) and done(0)):
                 return
             if gone:
-                raise self._error(f"{self._spell(gone)} died or exited")
+                raise self._error(f"{self._spell(gone)} {reasons[gone[0]]}")
             if waited > seconds:
                 raise self._error(f"{self._spell(late)} did not arrive within the timeout of {seconds:g} s")

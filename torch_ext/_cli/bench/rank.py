@@ -29,6 +29,7 @@ def run(plan: Plan, rank: int) -> None:
     if plan.device == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", rank)) % torch.cuda.device_count())
         torch.cuda.set_device(device)
+    os.environ.pop("MYEXT_REPLACE", None)  # The peers must be the real ones.
     register()
     dist.init_process_group("gloo", rank=rank, world_size=plan.ranks)
     peers = {

@@ -1,4 +1,4 @@
-#include "c10d/lazy_views.h"
+#include "c10d/dispatch.h"
 
 #include <c10/core/TensorOptions.h>
 #include <torch/library.h>
@@ -42,13 +42,25 @@ void pass_or_resolve(const c10::OperatorHandle& op, c10::DispatchKeySet keys, to
   op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
 }
 
-template <c10::DispatchKey kKey>
-void register_for_collectives() {
+void refuse_layout(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      is_for_our_group(torch::jit::last(*stack, op.schema().arguments().size()), keys), "Could not run '",
+      op.schema().name(), "' with arguments from the '", keys.highestPriorityTypeId(), "' backend.");
+  C10_THROW_ERROR(
+      NotImplementedError,
+      c10::str("myext: ", op.schema().name(), " cannot take a ", keys.highestPriorityTypeId(),
+               " tensor. all_reduce takes it after to_sparse_coo(), and every call after to_dense()."));
+}
+
+template <c10::BoxedKernel::BoxedKernelFunction_withDispatchKeys* kKernel>
+void register_for_collectives(c10::DispatchKey key) {
   // A registration lasts as long as its library.
-  static auto* const library = new torch::Library(torch::Library::IMPL, "c10d", kKey, __FILE__, __LINE__);
-  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
-    if (name.name.starts_with("c10d::") && name.overload_name.empty()) {
-      library->impl(name.name.c_str(), torch::CppFunction::makeFromBoxedFunction<&pass_or_resolve<kKey>>());
+  auto* const library = new torch::Library(torch::Library::IMPL, "c10d", key, __FILE__, __LINE__);
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    if (!name.name.starts_with("c10d::") || !name.overload_name.empty()) continue;
+    if (const auto op = dispatcher.findOp(name); op && !op->hasKernelForDispatchKey(key)) {
+      library->impl(name.name.c_str(), torch::CppFunction::makeFromBoxedFunction<kKernel>());
     }
   }
 }
@@ -56,8 +68,16 @@ void register_for_collectives() {
 }  // namespace
 
 void pass_lazy_views_through() {
-  register_for_collectives<c10::DispatchKey::Conjugate>();
-  register_for_collectives<c10::DispatchKey::Negative>();
+  using enum c10::DispatchKey;
+  register_for_collectives<&pass_or_resolve<Conjugate>>(Conjugate);
+  register_for_collectives<&pass_or_resolve<Negative>>(Negative);
+}
+
+void explain_sparse_layouts() {
+  using enum c10::DispatchKey;
+  for (c10::DispatchKey key : {SparseCPU, SparseCUDA, SparseCsrCPU, SparseCsrCUDA}) {
+    register_for_collectives<&refuse_layout>(key);
+  }
 }
 
 }  // namespace myext

@@ -1,0 +1,37 @@
+"""Makes a group answer to the name of a backend other than the one that serves it."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from torch_ext._compat import groups
+
+
+def backend_by_device(backend: str) -> dict[str, str]:
+    """Resolves every way of naming a backend, none at all included."""
+    return {
+        device: str(name)
+        for device, name in c10d.BackendConfig(dist.Backend(backend)).get_device_backend_map().items()
+    }
+
+
+def name_of(group: dist.ProcessGroup) -> str:
+    return c10d._world.pg_map[group][0]
+
+
+def present_as(group: dist.ProcessGroup, backend: str, served: Mapping[str, str]) -> None:
+    """`backend` is what the program asked for, and `served` the part of it that was replaced, by device."""
+    _, store = c10d._world.pg_map[group]
+    c10d._world.pg_map[group] = (backend, store)
+    c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(dist.Backend(backend)))
+    # `group.name()` and sequence numbers go by these types.
+    for device, name in served.items():
+        serving = groups.backend_for(group, torch.device(device))
+        dist.ProcessGroup._register_backend(
+            group, torch.device(device), dist.Backend.backend_type_map[name], serving
+        )
+    names = backend_by_device(backend).values()
+    default = "nccl" if "nccl" in names else "gloo"
+    dist.ProcessGroup._set_default_backend(group, dist.Backend.backend_type_map[default])
