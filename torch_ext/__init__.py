@@ -33,7 +33,7 @@ _MODULE_OF = {
     "trace_options": "tracing",
 }
 __all__ = sorted(_MODULE_OF)
-__version__ = "0.1.1"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> object:

@@ -82,7 +82,7 @@ def _build_once(sources: Sources, target: Path) -> None:
         prefix = f"scratch@{platform.node()}@"
         for abandoned in folder.glob(f"{prefix}*"):
             shutil.rmtree(abandoned, ignore_errors=True)
-        notice = f"myext: compiling the C++ module for torch {torch.__version__} (once, about a minute)"
+        notice = f"myext: compiling the C++ module for torch {torch.__version__} (once, a minute or two)"
         print(notice, file=sys.stderr, flush=True)
         with tempfile.TemporaryDirectory(prefix=prefix, dir=folder) as scratch:
             build_module(sources, target, objects=folder, scratch=Path(scratch))
