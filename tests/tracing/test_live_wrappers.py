@@ -120,6 +120,20 @@ def test_training_goes_on_bit_for_bit(name):
     run_job(body, 2)
 
 
+def test_zero_grad_clears_a_dry_step_after_evaluation():
+    def body(rank):
+        def disturb(moment, model):
+            if moment == "after evaluation" and rank == 1:
+                with torch_ext.dry_run():
+                    model(sample(9, 9)).backward()
+                model.zero_grad()
+
+        for name in ("fsdp1", "fsdp1_with_original_parameters", "fsdp2"):
+            assert train(WRAPPERS[name], disturb) == train(WRAPPERS[name], lambda *_: None), name
+
+    run_job(body, 2)
+
+
 def test_an_optimizer_step_inside_a_dry_run_stays_written():
     def body(rank):
         model, x = fsdp2(Net()), sample(0, 0)

@@ -105,6 +105,10 @@ def _borrow_parameter(loans: Loans, parameter: Any) -> None:
         loans.callback(lambda: parameter._setattr_on_modules(parameter.sharded_param))
     else:
         loans.callback(parameter._setattr_on_modules, getattr(info.module, info.param_name))
+        # The module will list its gathered weights again, so its zero_grad would miss a pretend gradient.
+        shard = parameter.sharded_param
+        loans.callback(_take_back_gradient, shard, shard.grad)
+        shard.grad = None if shard.grad is None else shard.grad.clone()
     loans.keep(parameter, _OF_PARAMETER)
     for tensor in (*parameter.all_gather_outputs, *parameter._unsharded_inner_tensors):
         loans.keep_memory(tensor)
@@ -113,6 +117,11 @@ def _borrow_parameter(loans: Loans, parameter: Any) -> None:
     if hasattr(parameter, "_unsharded_param"):
         loans.callback(setattr, parameter._unsharded_param, "grad", parameter._unsharded_param.grad)
         parameter._unsharded_param.grad = None
+
+
+def _take_back_gradient(shard: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    if shard.grad is not None:
+        shard.grad = gradient
 
 
 def _versions(group: Any) -> list[int]:
