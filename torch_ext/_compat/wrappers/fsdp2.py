@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.distributed import device_mesh
 from torch.distributed._composable_state import _get_module_state
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group, _fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
@@ -141,7 +142,7 @@ def hidden_tensors(module: Any) -> list[torch.Tensor]:
     return [parameter.sharded_param for group in groups for parameter in group.fsdp_params]
 
 
-def _device_handle(loans: Loans, original: Callable, device_type: str) -> Any:
+def _device_handle(loans: Loans, original: Callable, device_type: str = "cuda") -> Any:
     return _META_HANDLE if device_type == "meta" else original(device_type)
 
 
@@ -159,6 +160,7 @@ HOOKS: Hooks = {
 PRETENCES: Hooks = {
     FSDPParamGroup: {"_validate_no_meta_params": lambda *_: None},
     _fully_shard: {"_get_device_from_mesh": _device_of_mesh},
+    device_mesh: {"_get_device_handle": _device_handle},
     _fsdp_collectives: {"_get_device_handle": _device_handle},
     _fsdp_param_group: {"_get_device_handle": _device_handle},
 }
