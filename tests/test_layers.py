@@ -12,6 +12,7 @@ PYTHON_LAYERS = (
     "inspection",
     "subgroups",
     "_intercept",
+    "_capture",
     "tracing",
     "analysis",
     "_backend",

@@ -16,6 +16,12 @@ work_from_future: Callable[[torch.futures.Future], dist.Work] = bindings._create
 ALL_GATHER_BASE_OP, ALL_GATHER_BASE = "_allgather_base_", dist.ProcessGroup._allgather_base.__name__
 REDUCE_SCATTER_BASE_OP = "_reduce_scatter_base_"
 REDUCE_SCATTER_BASE = dist.ProcessGroup._reduce_scatter_base.__name__
+START_COALESCING = dist.ProcessGroup._start_coalescing.__name__
+END_COALESCING = dist.ProcessGroup._end_coalescing.__name__
+coalescing_manager = dist.distributed_c10d._coalescing_manager
+PICKLER = dist.distributed_c10d._object_to_tensor.__name__
+# The functions that dist.recv passes the sender's rank to, after the group.
+READERS_OF_SOURCE_RANK = ("get_global_rank", dist.distributed_c10d._check_not_self_rank.__name__)
 
 
 def find_op(name: str) -> OpOverload | None:

@@ -1,6 +1,7 @@
 """The dispatcher: ops and their schemas, keys, and modes."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -48,3 +49,15 @@ def keys_below_modes(op: OpOverload, arguments: Any) -> DispatchKeySet:
         if isinstance(leaf, Tensor):
             keys |= torch._C._dispatch_keys(leaf)
     return keys & torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+
+
+@contextmanager
+def outside_all_modes() -> Iterator[None]:
+    """Ops inside the block run as in eager, and no tracer sees them."""
+    keys = DispatchKeySet(DispatchKey.Functionalize) | DispatchKeySet(DispatchKey.PreDispatch)
+    with (
+        torch._C.DisableTorchFunction(),
+        _python_dispatch._disable_current_modes(),
+        torch._C._ExcludeDispatchKeyGuard(keys),
+    ):
+        yield

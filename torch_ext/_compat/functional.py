@@ -28,6 +28,10 @@ def _find_ops() -> Iterator[OpOverload]:
 FUNCTIONAL_OPS = frozenset(_find_ops())
 
 
+def op_named(name: str) -> OpOverload:
+    return getattr(torch.ops._c10d_functional, name).default
+
+
 def register_gradients() -> None:
     importlib.import_module(MODULE)
 

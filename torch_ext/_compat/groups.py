@@ -1,5 +1,6 @@
 """torch's table of process groups, and what a group keeps to itself."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -45,3 +46,17 @@ def coalescing_methods() -> tuple[Callable[..., None], Callable[..., dist.Work]]
 def replace_coalescing_methods(start: Any, end: Any) -> None:
     dist.ProcessGroup._start_coalescing = start  # type: ignore[method-assign]
     dist.ProcessGroup._end_coalescing = end  # type: ignore[method-assign]
+
+
+def add_name(group: dist.ProcessGroup, name: str) -> None:
+    """Lets functional collectives reach `group` by this name too, whichever group had it before."""
+    with contextlib.suppress(RuntimeError):
+        if group_named(name) is group:
+            return
+    c10d._unregister_process_group(c10d.GroupName(name))
+    c10d._register_process_group(c10d.GroupName(name), group)
+
+
+def open_batches() -> dict[dist.ProcessGroup, list[Any]]:
+    """The groups inside `_coalescing_manager`, with the calls that each has put off."""
+    return c10d._world.pg_coalesce_state

@@ -65,3 +65,11 @@ def modes_replaced(modes: list[Any]) -> Iterator[None]:
         yield
     finally:
         swap(previous)
+
+
+@contextmanager
+def modes_lifted(kind: type) -> Iterator[list[Any]]:
+    """Takes the modes of this class off the stack, and yields them, outermost first."""
+    lifted = [mode for mode in mode_stack() if isinstance(mode, kind)]
+    with modes_replaced([mode for mode in mode_stack() if mode not in lifted]) if lifted else nullcontext():
+        yield lifted

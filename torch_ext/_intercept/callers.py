@@ -38,6 +38,18 @@ def object_collective() -> FrameType | None:
     return None
 
 
+def why_objects_are_refused(name: str) -> str:
+    return (
+        f"myext: dist.{name} cannot be traced: every replay would return the objects of this call. "
+        f"Put the data in a tensor and use dist.{TENSOR_FORM_OF[name]}, or call it outside the traced code"
+    )
+
+
+def refuse_object_collective() -> None:
+    if frame := object_collective():
+        raise RuntimeError(why_objects_are_refused(frame.f_code.co_name))
+
+
 def premul_factor() -> float | torch.Tensor:
     """The factor of the PREMUL_SUM being dispatched. The boxed ReduceOp hides it, so ask the caller."""
     for frame in frames():

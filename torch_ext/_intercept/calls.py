@@ -45,12 +45,21 @@ class Form:
     fields: tuple[str, ...]
     issue: Callable[[Call], dist.Work | None]
 
+    @property
+    def is_in_place(self) -> bool:
+        return self.kind in ("all_reduce", "reduce", "broadcast")
+
 
 def make_reduce_op(name: str, factor: Tensor | None) -> dist.ReduceOp:
     if factor is None:
         return dist.ReduceOp(dist.ReduceOp.RedOpType.__members__[name])
+    return c10d.premul_sum(plain_factor(factor))
+
+
+def plain_factor(factor: Tensor) -> float | Tensor:
+    """Undoes `factor_as_tensor`."""
     is_number = factor.dim() == 0 and factor.dtype == torch.float64 and factor.is_cpu
-    return c10d.premul_sum(factor.item() if is_number else factor)
+    return factor.item() if is_number else factor
 
 
 def factor_as_tensor(factor: float | Tensor) -> Tensor:
@@ -161,6 +170,7 @@ FORMS = (
 )
 # fmt: on
 
+FORM_NAMED = {form.name: form for form in FORMS}
 FORM_OF_OP: dict[OpOverload, Form] = {op: form for form in FORMS if (op := c10d.find_op(form.c10d_op))}
 
 _FIELD_OF_ARGUMENT = {

@@ -1,10 +1,13 @@
 """Names a group by its members, because torch's own names are creation counters that differ between jobs."""
 
+from contextvars import ContextVar
+
 import torch.distributed as dist
 
 from .._compat.groups import members_by_group
 
 ANY = -1
+ANY_RANK = ContextVar("any_rank", default=False)
 
 
 def is_default(group: dist.ProcessGroup) -> bool:
@@ -17,17 +20,22 @@ def _subgroups_of(ranks: list[int]) -> list[dist.ProcessGroup]:
     return [group for group, members in known if list(members) == ranks and not is_default(group)]
 
 
-def describe(group: dist.ProcessGroup) -> tuple[list[int], int]:
-    """The members of `group` (none for the default group), and its place among the groups that have them."""
+def describe(group: dist.ProcessGroup) -> tuple[list[int], int, int, int]:
+    """The arguments of `find`.
+
+    They are the members (none for the default group), the group's place among those that have these members,
+    and the rank and world size that the graph is for.
+    """
     if group not in members_by_group():
         raise RuntimeError(
             "myext: cannot trace a collective on a group that torch.distributed does not know. "
             "Make the group with init_process_group, new_group or a DeviceMesh"
         )
+    job = ANY if ANY_RANK.get() else dist.get_rank(), dist.get_world_size()
     if is_default(group):
-        return [], 0
+        return [], 0, *job
     ranks = dist.get_process_group_ranks(group)
-    return ranks, _subgroups_of(ranks).index(group)
+    return ranks, _subgroups_of(ranks).index(group), *job
 
 
 def find(ranks: list[int], index: int, rank: int, world_size: int) -> dist.ProcessGroup:

@@ -1,9 +1,9 @@
-"""Who is tracing, and whether the call can be traced: only the Python stack tells."""
+"""Who is tracing, which only the Python stack tells."""
 
 import sys
 
 from .._compat.jit import COUNTER_TRACE
-from .._intercept.callers import TENSOR_FORM_OF, frames, object_collective
+from .._intercept.callers import frames
 
 
 def is_counting() -> bool:
@@ -14,13 +14,3 @@ def is_counting() -> bool:
     if (onnx := sys.modules.get("torch.onnx")) and onnx.is_in_onnx_export():
         raise RuntimeError("myext: the model calls a collective, which cannot be exported to ONNX")
     return True
-
-
-def refuse_object_collective() -> None:
-    if frame := object_collective():
-        name = frame.f_code.co_name
-        raise RuntimeError(
-            f"myext: dist.{name} cannot be traced: every replay would return the objects of this call. "
-            f"Put the data in a tensor and use dist.{TENSOR_FORM_OF[name]}, "
-            "or call it outside the traced code"
-        )

@@ -4,15 +4,18 @@ import threading
 
 from torch.library import Library
 
+from .. import _capture
 from . import differentiable, kernels, ops
+from .local import LocalAnswers
 
 _lock = threading.Lock()
 _libraries: list[Library] = []  # A registration lasts as long as its Library.
 
 
 def enable_tracing() -> None:
-    """Lets ``torch.jit.trace``, ``torch.jit.load``, fvcore and mmengine handle collectives on any backend.
+    """Lets torch's compilers, tracers and loaders handle every collective, on any backend.
 
+    These are ``torch.compile``, ``torch.export``, ``make_fx``, ``torch.jit``, fvcore and mmengine.
     Creating a myext group calls this. Call it yourself with gloo or NCCL, or to load a file before the group
     exists. Further calls do nothing.
 
@@ -30,3 +33,4 @@ def enable_tracing() -> None:
     with _lock:
         if not _libraries:
             _libraries.extend([ops.define(), *kernels.register(), *differentiable.register()])
+            _libraries.append(_capture.enable(dry_run_mode=LocalAnswers))

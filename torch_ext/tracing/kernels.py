@@ -13,12 +13,12 @@ from .._compat.dispatch import OpOverload
 from .._compat.groups import coalescing_methods, replace_coalescing_methods
 from .._compat.jit import Value
 from .._intercept import groups
+from .._intercept.callers import refuse_object_collective
 from .._intercept.calls import FORM_OF_OP, finished_work, op_result, read_call, work_in
 from ..inspection import marking_calls_as_traced
 from . import graph
-from .callers import is_counting, refuse_object_collective
+from .callers import is_counting
 from .local import answering_locally, is_answering_locally, must_not_communicate
-from .options import ANY_RANK
 from .work import TracedWork
 from .writes import hide_writes, record_writes
 
@@ -30,8 +30,7 @@ def run_untraced(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 
 def record_group(group: dist.ProcessGroup) -> Value:
-    rank = groups.ANY if ANY_RANK.get() else dist.get_rank()
-    return graph.record("group", *groups.describe(group), rank, dist.get_world_size())
+    return graph.record("group", *groups.describe(group))
 
 
 class _Batches(threading.local):

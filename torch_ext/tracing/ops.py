@@ -18,9 +18,10 @@ from torch.library import Library
 
 from .._compat import functional
 from .._compat.dispatch import schema_of
-from .._compat.groups import backend_for, end_coalescing, group_named, start_coalescing
+from .._compat.groups import group_named
 from .._compat.nn_functional import NN_FUNCTIONAL, NN_FUNCTIONS
 from .._intercept import groups
+from .._intercept.batches import end_batch, start_batch
 from .._intercept.calls import FORMS, Call, Form, finished_work, make_reduce_op
 from .local import answering_locally, must_not_communicate
 
@@ -60,20 +61,8 @@ def _wait(work: Any, timeout_ms: int) -> None:
     dist.Work.unbox(work).wait(timedelta(milliseconds=timeout_ms))
 
 
-def _coalesces(group: dist.ProcessGroup, device: torch.device) -> bool:
-    return backend_for(group, device).supports_coalescing
-
-
-def _start_coalescing(group: str, device_type: str) -> None:
-    process_group, device = group_named(group), torch.device(device_type)
-    if _coalesces(process_group, device):
-        start_coalescing(process_group, device)
-
-
 def _end_coalescing(group: str, device_type: str) -> Any:
-    process_group, device = group_named(group), torch.device(device_type)
-    work = end_coalescing(process_group, device) if _coalesces(process_group, device) else None
-    return (work or finished_work([])).boxed()
+    return (end_batch(group, device_type) or finished_work([])).boxed()
 
 
 def _differentiable(name: str, tensors: list[Tensor], group: str, arguments: str) -> list[Tensor]:
@@ -138,7 +127,7 @@ def define() -> Library:
         schema = f"{form.name}(Tensor[] outputs, Tensor[] inputs, str group, {fields}) -> {_WORK}"
         add(schema, functools.partial(_collective, form))
     add(f"wait({_WORK} work, int timeout_ms) -> ()", _wait)
-    add("start_coalescing(str group, str device_type) -> ()", _start_coalescing)
+    add("start_coalescing(str group, str device_type) -> ()", start_batch)
     add(f"end_coalescing(str group, str device_type) -> {_WORK}", _end_coalescing)
     add("differentiable(str name, Tensor[] tensors, str group, str arguments) -> Tensor[]", _differentiable)
     add("wait_tensor(Tensor tensor) -> Tensor", _wait_tensor)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
+from .._intercept.groups import ANY_RANK
 from .functions import inlining_functions
 
-ANY_RANK = ContextVar("any_rank", default=False)
 COMMUNICATE = ContextVar("communicate", default=False)
 
 
@@ -18,7 +18,7 @@ def trace_options(
 
     Args:
         any_rank: the graph is the same on every rank, so any rank may replay it. The world size and the
-            groups are still checked.
+            groups are still checked. It applies to ``torch.export`` and ``make_fx`` too.
         inline_functions: record what each ``autograd.Function`` does in ``forward``, so that the trace can be
             saved and fvcore counts inside it. The custom backward is lost, and backpropagating raises.
         communicate: fvcore, mmengine and ``analyze`` run real collectives, so every rank must count.

@@ -1,0 +1,127 @@
+"""The inside of dynamo, which reads a program's bytecode and holds a variable in place of each value."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import exc, variables
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._dynamo.variables import distributed, script_object
+from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
+
+from .wrapping import wrap
+
+__all__ = ["enable_python_dispatcher", "variables"]
+
+current_translator = InstructionTranslator.current_tx
+
+_GETATTR = (
+    "tp_getattro_impl" if hasattr(variables.VariableTracker, "tp_getattro_impl") else "var_getattr"
+)  # 2.14
+_GROUP_VARIABLE = (
+    getattr(distributed, "ProcessGroupVariable", None)  # Up to torch 2.11.
+    or getattr(script_object, "TorchScriptObjectVariable", None)  # Up to 2.13.
+    or getattr(script_object, "CustomClassObjectVariable", None)
+)
+
+
+class ObjectVariable(variables.VariableTracker):
+    """A base for the variable of an object that is true, and whose attributes `attribute` looks up."""
+
+    _nonvar_fields = {"value", *variables.VariableTracker._nonvar_fields}  # noqa: RUF012
+
+    def __init__(self, value: Any, **options: Any) -> None:
+        super().__init__(**options)
+        self.value = value
+
+    def python_type(self) -> type:
+        return type(self.value)
+
+    def attribute(self, tx: Any, name: str) -> Any:
+        raise NotImplementedError
+
+    def var_getattr(self, tx: Any, name: str) -> Any:
+        return self.attribute(tx, name)
+
+    tp_getattro_impl = var_getattr
+
+
+def attribute_of(translator: Any, variable: Any, name: str) -> Any:
+    return getattr(variable, _GETATTR)(translator, name)
+
+
+def wrap_building(wrapper: Callable[..., Any]) -> None:
+    """Wraps the method that makes the variable for a value, given the builder and the value."""
+    wrap(VariableBuilder, "_wrap", wrapper)
+
+
+def wrap_ending(wrapper: Callable[..., Any]) -> None:
+    """Wraps the method that ends a graph, at a return or a graph break, given the graph."""
+    wrap(OutputGraph, "compile_subgraph", wrapper)
+
+
+def wrap_group_attributes(wrapper: Callable[..., Any]) -> None:
+    """Wraps the lookup of a group's attribute, given the variable, the translator and the name."""
+    wrap(_GROUP_VARIABLE, _GETATTR, wrapper)
+
+
+def break_graph(reason: str) -> NoReturn:
+    """Leaves the current call to eager. With fullgraph=True, this is the error."""
+    exc.unimplemented(gb_type="Collective that cannot be captured", context="", explanation=reason, hints=[])
+
+
+def never_compile(function: Any) -> None:
+    """When eager calls `function`, dynamo leaves it and all that it calls alone. It may still be inlined."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def restart(reason: str) -> NoReturn:
+    """Reads the frame again from its start. Only the speculation log is kept."""
+    raise exc.RestartAnalysis(restart_reason=reason)
+
+
+def is_own_exception(error: Exception) -> bool:
+    return isinstance(error, exc.TorchDynamoException)
+
+
+def guard_identity(source: Any) -> None:
+    install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+
+
+def guard_default_group(translator: Any) -> None:
+    guard_identity(AttrSource(AttrSource(translator.import_source("torch.distributed"), "group"), "WORLD"))
+
+
+def add_node(translator: Any, op: Any, args: Any, kwargs: Any, mark: str | None) -> Any:
+    """Returns the variable for the result. The arguments hold proxies, and later stages see `mark`."""
+    proxy = translator.output.create_proxy("call_function", op, args, kwargs)
+    if mark:
+        proxy.node.meta["custom"] = {**proxy.node.meta.get("custom", {}), mark: True}
+    return wrap_fx_proxy(translator, proxy)
+
+
+def example_of(variable: Any) -> Any:
+    """The fake tensor or the symbol behind a variable."""
+    return variable.as_proxy().node.meta["example_value"]
+
+
+def object_of(variable: Any) -> Any:
+    """The real object behind a variable, if it has one."""
+    value = vars(variable).get("value")
+    return getattr(value, "real_obj", value)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def takes_groups_as_inputs() -> bool:
+    """In this mode one graph serves all ranks."""
+    return getattr(getattr(dist, "config", None), "compile_on_one_rank", False)
