@@ -101,7 +101,7 @@ def test_ctrl_c_ends_a_wait_that_holds_the_host(job):
             with pytest.raises(KeyboardInterrupt):
                 threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
                 work.wait(timedelta(days=1))
-            torch.accelerator.synchronize()
+            group.abort()  # In case the signal came before the wait.
 
 
 @pytest.mark.parametrize("call", [*CALLS, "blocking"])
