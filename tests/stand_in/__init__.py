@@ -12,7 +12,7 @@ import torch.distributed as dist
 from tests.stand_in import device_api, device_module
 from tests.stand_in.build import ensure_built, native
 from tests.stand_in.device_api import nccl_of, properties
-from torch_ext._register import BACKEND_NAME, register
+from torch_ext._register import BACKEND_NAME
 
 __all__ = ["capturing", "ensure_built", "gate", "install", "nccl_of", "properties", "stalled"]
 
@@ -24,7 +24,6 @@ def install(gpus, rank):
     torch.utils.rename_privateuse1_backend(_TYPE)
     torch._register_device_module(_TYPE, device_module)
     native().seed(1000 * rank)
-    register()
     dist.Backend.backend_capability[BACKEND_NAME].append(_TYPE)
     device_api.install(gpus[rank])
     device = torch.device(_TYPE, 1)  # Not the one that a new thread starts on.
