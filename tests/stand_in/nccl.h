@@ -73,15 +73,6 @@ class Nccl final : public c10d::Backend {
                           const c10d::AllgatherOptions& options) override {
     return collective(options, for_all(input), cut(output));
   }
-  WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs,
-                 const c10d::GatherOptions& options) override {
-    return collective(options, for_one(options.rootRank, inputs[0]),
-                      outputs.empty() ? Tensors() : outputs[0]);
-  }
-  WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs,
-                  const c10d::ScatterOptions& options) override {
-    return collective(options, inputs.empty() ? Tensors() : inputs[0], for_one(options.rootRank, outputs[0]));
-  }
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override {
     return collective(options, inputs, outputs);
   }
