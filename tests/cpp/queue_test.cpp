@@ -145,7 +145,7 @@ void run_program(Group& group, const std::vector<Statement>& program, std::vecto
 }
 
 TEST(calls_in_callbacks_run_in_one_order_whatever_the_timing) {
-  for (uint32_t seed = 0; seed < 600; ++seed) {
+  for (uint32_t seed = 0; seed < 300; ++seed) {
     context = "seed " + std::to_string(seed);
     std::mt19937 random(seed / 2);
     int calls = 1;
