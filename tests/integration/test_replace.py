@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import torch_ext
 from tests.faults.jobs import await_marks, error_of, fresh_store, mark
-from tests.integration.training import CPU_ONLY
+from tests.integration.training import CPU_ONLY, assert_all_match, make_model, train
 from tests.jobs import run_fresh
 from tests.placements import SHARED_PAIR
 from tests.ranks import init_group, run_ranks
@@ -64,6 +64,20 @@ def test_a_served_group_looks_like_gloo_however_it_is_named(hosts):
     for (on_gloo, gloo_served), (on_ours, ours_served) in zip(run(""), run(" Gloo ,"), strict=True):
         assert on_ours == on_gloo
         assert (gloo_served, ours_served) == ({False}, {True})
+
+
+@pytest.mark.parametrize("level", ["OFF", "DETAIL"])
+def test_ddps_logger_does_not_read_our_backend_as_gloos(level):
+    def body(rank):
+        dist.set_debug_level_from_env()
+        init_group(rank, 2, "gloo")
+        model = torch.nn.parallel.DistributedDataParallel(make_model())
+        assert "gloo_num_threads" not in model._get_ddp_logging_data()
+        assert is_served() and dist.group.WORLD.name() == "gloo"
+        return train(model, rank, 2)
+
+    results = run_ranks(body, 2, backend=None, env={**GLOO, "TORCH_DISTRIBUTED_DEBUG": level})
+    assert_all_match(results, train(make_model()))
 
 
 def test_rank_0_says_so_once_even_if_it_is_no_member():

@@ -1,12 +1,17 @@
 """Makes a group answer to the name of a backend other than the one that serves it."""
 
+import functools
+import weakref
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from torch_ext._compat import groups
+
+_posing_as_gloo: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
 def backend_by_device(backend: str) -> dict[str, str]:
@@ -35,3 +40,27 @@ def present_as(group: dist.ProcessGroup, backend: str, served: Mapping[str, str]
     names = backend_by_device(backend).values()
     default = "nccl" if "nccl" in names else "gloo"
     dist.ProcessGroup._set_default_backend(group, dist.Backend.backend_type_map[default])
+    if default == "gloo":
+        _posing_as_gloo.add(group)
+        _guard_ddp_logger()
+
+
+@functools.cache
+def _guard_ddp_logger() -> None:
+    """DDP's logger casts the backend of any group named "gloo" to gloo's class, and follows a pointer in it.
+
+    So our groups go without that name while it looks. It does not tell which group it is for.
+    """
+    log = dist.Logger.set_construction_data_and_log
+
+    def guarded(*arguments: Any, **named: Any) -> None:
+        posing = list(_posing_as_gloo)
+        try:
+            for group in posing:
+                dist.ProcessGroup._set_default_backend(group, dist.ProcessGroup.BackendType.CUSTOM)
+            log(*arguments, **named)
+        finally:
+            for group in posing:
+                dist.ProcessGroup._set_default_backend(group, dist.ProcessGroup.BackendType.GLOO)
+
+    dist.Logger.set_construction_data_and_log = guarded  # type: ignore[method-assign]
