@@ -5,9 +5,9 @@ They are imported inside the ranks, so that collecting this file does not need t
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
 
+import torch_ext
 from tests.integration.launch import run_as_torchrun
 from tests.integration.training import (
     CPU_ONLY,
@@ -68,7 +68,7 @@ def test_a_transformers_model_under_accelerate(one_process_language_model):
     def body(rank):
         from accelerate import Accelerator
 
-        dist.init_process_group("myext")
+        torch_ext.ensure_process_group()
         accelerator = Accelerator(cpu=True)
         model = make_language_model()
         prepared = accelerator.prepare(
@@ -84,7 +84,7 @@ def test_a_transformers_model_under_trainer(one_process_language_model, tmp_path
     def body(rank):
         from transformers import Trainer, TrainingArguments
 
-        dist.init_process_group("myext")
+        torch_ext.ensure_process_group()
         arguments = TrainingArguments(
             tmp_path,
             use_cpu=True,
@@ -114,7 +114,8 @@ def test_lightning_ddp_strategy(tmp_path):
 
             def training_step(self, inputs_and_targets):
                 loss = loss_of(self.model, *inputs_and_targets)
-                self.log("rank", float(rank), sync_dist=True)
+                # An epoch's mean also averages the count of rows, which is an integer.
+                self.log("rank", rank, on_epoch=True, sync_dist=True)
                 return loss
 
             def configure_optimizers(self):

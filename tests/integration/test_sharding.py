@@ -1,4 +1,4 @@
-"""FSDP2, DeviceMesh, DTensor and distributed checkpoints."""
+"""FSDP, DeviceMesh, DTensor and distributed checkpoints."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, StateDictType, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -18,6 +18,7 @@ from tests.integration.training import (
     make_model,
     make_optimizer,
     train,
+    weights_of,
 )
 from tests.ranks import run_ranks
 
@@ -75,6 +76,19 @@ def test_fsdp2_replicated_over_a_second_dimension():
     assert_ranks_learn(train(make_model()), body, 4)
 
 
+def test_fsdp1_loads_a_sharded_state_dict():
+    def body(rank):
+        trained, fresh = (FullyShardedDataParallel(make_model(), device_id=torch.device("cpu")) for _ in "ab")
+        train(trained, rank, 3)
+        for model in (trained, fresh):
+            FullyShardedDataParallel.set_state_dict_type(model, StateDictType.SHARDED_STATE_DICT)
+        fresh.load_state_dict(trained.state_dict())
+        with FullyShardedDataParallel.summon_full_params(fresh):
+            return weights_of(fresh)
+
+    assert_ranks_learn(train(make_model()), body, 3)
+
+
 def test_tensor_parallelism():
     assert_ranks_learn(train(make_model()), lambda rank: train(split_layers(make_model(), whole_world())), 2)
 
@@ -114,7 +128,10 @@ def test_a_checkpoint_of_three_ranks_resumes_on_two(tmp_path, in_background):
         model, optimizer = make_sharded()
         train(model, rank, 3, optimizer=optimizer, steps=STEPS[:2])
         if in_background:
-            dcp.async_save(state_of(model, optimizer), checkpoint_id=tmp_path).result()
+            state = state_of(model, optimizer)
+            saving = dcp.async_save(state, checkpoint_id=tmp_path, process_group=dist.new_group())
+            train(model, rank, 3, optimizer=optimizer, steps=STEPS[2:])
+            saving.result()
         else:
             dcp.save(state_of(model, optimizer), checkpoint_id=tmp_path)
 
