@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from torch_ext._backend.settings import replaced_backends
+
 FORK = multiprocessing.get_context("fork")
 
 
@@ -110,7 +112,8 @@ def run_test(case, backend, rank, folder):
         timeout=timedelta(seconds=suite.CUSTOM_PG_TIMEOUT.get(case.name, suite.default_pg_timeout)),
     )
     serving = {dist.group.WORLD._get_backend(device).name() for device in dist.group.WORLD._device_types}
-    assert serving == {backend}, f"the default group is served by {serving}"
+    expected = "myext" if backend in replaced_backends() else backend
+    assert serving == {expected}, f"the default group is served by {serving}"
     test._barrier()
     set_rng_seed()
     getattr(test, case.name)()
