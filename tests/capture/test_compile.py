@@ -233,6 +233,10 @@ def test_with_fullgraph_it_raises_and_says_why():
         ):
             with pytest.raises(Unsupported, match=reason):
                 compiled(function)(sample(rank, 0))
+        with pytest.raises(RuntimeError, match="cannot capture barrier inside cond"):
+            compiled(torch.cond)(
+                torch.tensor(True), lambda x: dist.barrier() or x + 1, torch.sin, (torch.ones(1),)
+            )
         return calls_made()
 
     assert run_job(body) == [0, 0]

@@ -14,6 +14,7 @@ from .._compat.functional import FUNCTIONAL_OPS
 from .._compat.groups import open_batches
 from . import reader
 from .functional import MARK
+from .ops import OPS
 from .recorder import Recorder
 from .work import CapturedWork
 
@@ -97,6 +98,11 @@ class Frame(Recorder):
 
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         tx = dynamo.current_translator()
+        if op is OPS.start.default and (control_flow := dynamo.enclosing_control_flow(tx)):
+            dynamo.break_graph(
+                f"myext: cannot capture {args[0]} inside {control_flow}, where torch allows no side effects. "
+                "Only calls that have a functional form can be there"
+            )
         args = tree_map_only((Tensor, SymInt), lambda value: self.variable_for(value).as_proxy(), args)
         return self._value_of(
             tx, dynamo.add_node(tx, op, args, kwargs, MARK if op in FUNCTIONAL_OPS else None)

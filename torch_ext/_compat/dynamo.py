@@ -22,6 +22,7 @@ __all__ = ["enable_python_dispatcher", "variables"]
 
 current_translator = InstructionTranslator.current_tx
 
+_CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan", "associative_scan")
 _GETATTR = (
     "tp_getattro_impl" if hasattr(variables.VariableTracker, "tp_getattro_impl") else "var_getattr"
 )  # 2.14
@@ -105,6 +106,16 @@ def add_node(translator: Any, op: Any, args: Any, kwargs: Any, mark: str | None)
     if mark:
         proxy.node.meta["custom"] = {**proxy.node.meta.get("custom", {}), mark: True}
     return wrap_fx_proxy(translator, proxy)
+
+
+def enclosing_control_flow(translator: Any) -> str | None:
+    """The name of the op, such as "cond", whose branch or body is being read."""
+    tracer = translator.output.current_tracer
+    while tracer is not None:
+        if (name := getattr(tracer.source_target, "__name__", None)) in _CONTROL_FLOW:
+            return name
+        tracer = tracer.parent
+    return None
 
 
 def example_of(variable: Any) -> Any:
