@@ -119,4 +119,5 @@ def test_gloo_keeps_its_own_errors(job):
         dist.all_reduce(torch.eye(2).to_sparse_csr(), group=group)
     with pytest.raises(TypeError, match=r"^cannot pickle"):
         pickle.dumps(group)
+    dist.barrier()  # A gloo rank may still be connecting when its peer is done.
     dist.destroy_process_group(group)
