@@ -166,7 +166,8 @@ def test_a_split_group_is_connected_at_once_with_its_parents_options_or_its_own(
         return options
 
     def body(job):
-        job.init(device_id=job.device, pg_options=options(True))
+        backend = f"cpu:myext,cuda:myext,{job.device.type}:myext"  # torch 2.11 splits only by "cuda".
+        job.init(backend=backend, device_id=job.device, pg_options=options(True))
         halves = [[0], [1, 2]]
         heir = dist.split_group(split_ranks=halves, timeout=timedelta(seconds=77))
         rebel = dist.split_group(split_ranks=halves, pg_options=options(False))

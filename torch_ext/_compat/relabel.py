@@ -1,7 +1,6 @@
 """Makes a group answer to the name of a backend other than the one that serves it."""
 
 import functools
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +9,6 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from torch_ext._compat import groups
-
-_posing_as_gloo: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
 def backend_by_device(backend: str) -> dict[str, str]:
@@ -41,8 +38,12 @@ def present_as(group: dist.ProcessGroup, backend: str, served: Mapping[str, str]
     default = "nccl" if "nccl" in names else "gloo"
     dist.ProcessGroup._set_default_backend(group, dist.Backend.backend_type_map[default])
     if default == "gloo":
-        _posing_as_gloo.add(group)
         _guard_ddp_logger()
+
+
+def _poses_as_gloo(group: dist.ProcessGroup) -> bool:
+    names = {backend.name() for backend in groups.backends_of(group)}
+    return bool(names) and "gloo" not in names and group.name() == "gloo"
 
 
 @functools.cache
@@ -54,7 +55,7 @@ def _guard_ddp_logger() -> None:
     log = dist.Logger.set_construction_data_and_log
 
     def guarded(*arguments: Any, **named: Any) -> None:
-        posing = list(_posing_as_gloo)
+        posing = list(filter(_poses_as_gloo, c10d._world.pg_map))  # Split groups inherit the name.
         try:
             for group in posing:
                 dist.ProcessGroup._set_default_backend(group, dist.ProcessGroup.BackendType.CUSTOM)

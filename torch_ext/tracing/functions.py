@@ -21,8 +21,8 @@ _inlining = ContextVar("inlining", default=False)
 def refuse_dtensors(values: Iterable[Any]) -> None:
     if any(is_dtensor(value) for value in values if isinstance(value, Tensor)):
         raise TypeError(
-            "myext: the tracer cannot see the shards of a DTensor, so this model cannot be analysed or "
-            "inlined. torch_ext.dry_run can still log its collectives"
+            "myext: the tracer cannot see the shards of a DTensor, so this model cannot be inlined. "
+            "torch_ext.analyze can count it"
         )
 
 
