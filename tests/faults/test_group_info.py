@@ -85,5 +85,5 @@ def test_other_groups_are_refused():
 
     assert_expected_inline(
         common(run_placed(body, "aa")),
-        """group_info needs a group that this rank is in, made with backend="myext\"""",
+        """group_info needs a group that this rank is in, made with backend="myext" or under MYEXT_REPLACE""",
     )

@@ -87,6 +87,10 @@ class Frame(Recorder):
     def variable_for(self, value: Tensor | SymInt) -> Any:
         if id(value) in self._variables:
             return self._variables[id(value)][1]
+        if isinstance(value, Tensor) and dynamo.base_of(value) is None and value.shape == (0,):
+            # gather_single makes this placeholder on the ranks that receive nothing.
+            empty = torch.ops.aten.empty.memory_format
+            return self.variable_for(self.emit(empty, [0], dtype=value.dtype, device=value.device))
         if not isinstance(value, Tensor) or (base := dynamo.base_of(value)) is None:
             raise RuntimeError(
                 "myext: cannot capture a PREMUL_SUM whose tensor factor was set outside the graph"
