@@ -10,7 +10,11 @@ def pytest_collection_modifyitems(items):
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA or ROCm device"))
     # The tests of one placement run back to back, so that its job starts once.
-    items.sort(key=lambda item: item.callspec.params["placement"].name if _uses_job(item) else "")
+    items.sort(key=lambda item: _job_of(item.callspec.params) if _uses_job(item) else ())
+
+
+def _job_of(params):
+    return params["placement"].name, params["engine"]
 
 
 def _uses_job(item):
@@ -19,17 +23,17 @@ def _uses_job(item):
 
 @pytest.fixture(scope="session")
 def _standing_jobs():
-    jobs = []
+    jobs = {}
     yield jobs
     if jobs:
-        jobs.pop().close()
+        jobs.popitem()[1].close()
 
 
 @pytest.fixture
-def job(placement, _standing_jobs):
+def job(placement, engine, _standing_jobs):
     """The running job of the placement that `tests.placements.placed` gives the test."""
-    if _standing_jobs and _standing_jobs[0].placement != placement:
-        _standing_jobs.pop().close()
-    if not _standing_jobs:
-        _standing_jobs.append(Job(placement))
-    return _standing_jobs[0]
+    if (placement, engine) not in _standing_jobs:
+        if _standing_jobs:
+            _standing_jobs.popitem()[1].close()
+        _standing_jobs[placement, engine] = Job(placement)
+    return _standing_jobs[placement, engine]

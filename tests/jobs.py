@@ -113,6 +113,7 @@ def _join(member):
     info = torch_ext.group_info()
     assert info.gpu_route == member.placement.route
     assert len(info.hosts) == len(set(member.placement.hosts))
+    assert len(info.hosts) == 1 or os.environ.get("MYEXT_NETWORK") in (None, info.network.engine)
 
 
 class Job:

@@ -69,7 +69,6 @@ def test_flags_work_as_people_type_them(words, field, expected):
         (["--ops", ","], "--ops: the list is empty"),
         (["--ops", "ping_pong", "--ranks", "1"], "ping_pong needs at least 2 ranks"),
         (["--hosts", "3"], "--hosts: 2 ranks cannot fill 3 hosts"),
-        (["--hosts", "2", "--peers", "Open MPI"], "--peers: openmpi is measured only"),
         (["--peers", "nccl"], "--peers: nccl needs --device cuda"),
         (["--json", "no/such/folder.json"], "--json: cannot write"),
         (["--plot", "plot.txt"], "--plot: 'plot.txt' must end in"),
@@ -193,7 +192,7 @@ def test_a_run_checks_and_times_every_operation_on_every_peer(tmp_path):
 def test_a_run_on_pretend_hosts():
     result = run_bench("--ranks", 3, "--hosts", 2, "--sizes", "4k", "--dtypes", "bf16", "--ops", *SIZED_OPS)
     assert result.returncode == 0, result.stderr
-    assert "hosts: 2 pretend" in result.stdout
+    assert "hosts: 2 pretend, myext on ucx, Open MPI on TCP between all ranks" in result.stdout
     assert "all_gather bfloat16 sync" in result.stdout
 
 

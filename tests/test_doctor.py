@@ -77,7 +77,9 @@ def test_it_shows_who_shares_which_host():
     first, *others = run_on_ranks(3, lambda rank: {"MYEXT_HOST_ID": "ab"[rank % 2]})
     assert lines(first, "host") == ["a: ranks 0, 2", "b: rank 1"]
     assert lines(first, "GPU") == ["none: ranks 0, 1, 2"]
-    assert lines(first, "CPU route") == ["shared memory inside a host, Gloo between hosts"]
+    assert lines(first, "CPU route") == ["shared memory inside a host, UCX between hosts"]
+    assert lines(first, "network") == ["tcp/lo: ranks 0, 1, 2"]
+    assert "libucp.so.0" in lines(first, "UCX")[0]
     assert lines(first, "cpu checks") == [ALL_CHECKS]
     assert lines(first, "warning") == []
     assert [(other.returncode, other.stdout) for other in others] == [(0, "")] * 2

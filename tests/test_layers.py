@@ -60,9 +60,9 @@ def test_cpp_includes_point_only_up_the_list():
     assert [pair for pair in includes('".*"') if layer(pair[1]) > layer(pair[0])] == []
 
 
-def test_only_the_table_of_routes_knows_the_transports():
+def test_only_the_table_of_routes_and_the_set_up_of_engines_know_the_transports():
     users = {name for name, include in includes('"transport/.*/') if not name.startswith(include[1:])}
-    assert users == {"runtime/routes.cpp"}
+    assert users == {"runtime/routes.cpp", "python/network.cpp"}
 
 
 def test_torch_and_python_stay_in_their_layers():

@@ -47,6 +47,15 @@ class Host:
 
 
 @dataclass(frozen=True)
+class Network:
+    """How this rank reaches the other hosts."""
+
+    engine: Literal["gloo", "ucx"]
+    devices: tuple[str, ...]
+    """Such as "tcp/eth0" or "rc_mlx5/mlx5_0:1"."""
+
+
+@dataclass(frozen=True)
 class GroupInfo:
     """A snapshot of one group, as this rank sees it."""
 
@@ -60,6 +69,8 @@ class GroupInfo:
     """Why the group has failed, if it has."""
     replaces: tuple[str, ...] = ()
     """The backends that the program asked for, if myext serves the group through ``MYEXT_REPLACE``."""
+    network: Network | None = None
+    """None for a group on one host."""
 
 
 def group_info(group: dist.ProcessGroup | None = None) -> GroupInfo:
@@ -84,6 +95,7 @@ def group_info(group: dist.ProcessGroup | None = None) -> GroupInfo:
         raise ValueError(
             'group_info needs a group that this rank is in, made with backend="myext" or under MYEXT_REPLACE'
         )
+    network = backend._network()
     return GroupInfo(
         hosts=tuple(Host(name, tuple(ranks)) for name, ranks in backend._hosts()),
         gpu_route=backend._gpu_route(),
@@ -94,6 +106,7 @@ def group_info(group: dist.ProcessGroup | None = None) -> GroupInfo:
         totals={kind: Total(*total) for kind, total in backend._totals().items()},
         error=backend._error(),
         replaces=tuple(sorted(set(backend._aliases) - {backend.name()})),
+        network=Network(network[0], tuple(network[1])) if network else None,
     )
 
 

@@ -54,13 +54,21 @@ class Hierarchy {
   void pipeline(size_t chunks, const Stages&... stages);
   template <class Visit>
   void for_other_hosts(const Visit& visit) const;
-  // Leaders only. Returns every host's record, in host order.
-  std::vector<Bytes> gather_records(Bytes record, std::vector<std::byte>& storage);
-  [[noreturn]] void fail_with_disagreement(uint64_t sequence);
+  // Leaders only. Each fills the room for its payload, and then gets every host's, in host order. The first
+  // exchange of a call also compares it.
+  Bytes room_for_payload(size_t bytes);
+  Pieces exchange_payloads(size_t largest);
+  size_t largest_small_payload() const;
+  void compare();
+  [[noreturn]] void fail_with_disagreement();
+
+  bool is_small(const Step& step) const;
+  void reduce_small(Bytes in, Bytes out, int root, const Levels& levels);
+  void all_gather_small(Bytes in, Pieces out);
+  void broadcast_small(Bytes data, int root);
 
   Levels split_levels(const kernels::Reduction& reduction);
   void fold_hosts(const kernels::Reduction& across, Bytes own, Bytes received, std::byte* out);
-  void all_reduce_small(Bytes in, Bytes out, const Levels& levels);
   void reduce(Bytes in, Bytes out, int root, const Levels& levels);
   void reduce_scatter(Pieces in, Bytes out, const Levels& levels);
   void all_gather(Bytes in, Pieces out);
@@ -74,7 +82,12 @@ class Hierarchy {
   Fabric& fabric_;
   const bool compare_hosts_;
 
+  uint64_t sequence_ = 0;
+  bool verdict_pending_ = false;
   uint64_t rounds_at_verdict_ = 0;
+  std::vector<std::byte> records_;
+  std::vector<Bytes> payloads_;
+  std::vector<const std::byte*> sources_;
   std::vector<double> host_weights_;
   std::array<std::vector<std::byte>, 2 * kDepth> buffers_;
 };

@@ -3,6 +3,34 @@
 
 namespace myext::algorithms {
 
+void Hierarchy::all_gather_small(Bytes in, Pieces out) {
+  const Packing packing(topology_, out, 0, longest(out));
+  const Bytes pack = grown(buffers_[0], packing.bytes());
+  algorithms::all_gather(slots_, in, packing.of_local_ranks(pack));
+  const Bytes own = packing.of_host(pack, topology_.host());
+  if (leads()) slots_.keep(room_for_payload(own.size()), own);
+  const Pieces payloads = exchange_payloads(largest_small_payload());
+  for_other_hosts(
+      [&](int host, int /*leader*/) { slots_.keep(packing.of_host(pack, host), payloads[host]); });
+  algorithms::broadcast(slots_, pack, pack.size(), 0);
+  for (int rank = 0; rank < topology_.size(); ++rank) slots_.keep(out[rank], packing.of_rank(pack, rank));
+}
+
+void Hierarchy::broadcast_small(Bytes data, int root) {
+  const bool from_here = topology_.is_local(root);
+  const Bytes payload = leads() ? room_for_payload(from_here ? data.size() : 0) : Bytes{};
+  if (root == topology_.leader(topology_.host())) {
+    slots_.keep(payload, data);
+  } else if (from_here) {
+    algorithms::broadcast(slots_, root == topology_.rank() ? data : payload, data.size(),
+                          topology_.local_rank_of(root));
+  }
+  const Pieces payloads = exchange_payloads(largest_small_payload());
+  const bool receives = root != topology_.rank();
+  if (leads() && receives) slots_.keep(data, payloads[topology_.host_of(root)]);
+  algorithms::broadcast(slots_, leads() || receives ? data : Bytes{}, data.size(), 0);
+}
+
 // A host gathers its own pieces, its leader swaps them with the other leaders, and broadcasts what it got.
 void Hierarchy::all_gather(Bytes in, Pieces out) {
   // Large pieces go straight between the users' tensors; small ones are packed, to save messages.
@@ -78,20 +106,29 @@ void Hierarchy::exchange_directly(const Step& step) {
     return rank == step.root && !pieces.empty() ? pieces.front() : Bytes{};
   };
   rounds_.meet();  // Nobody may send before its leader has the verdict.
-  const auto batch = fabric_.begin_batch();
   std::vector<Bytes> inputs;
   std::vector<Bytes> outputs;
-  for (int rank = 0; rank < topology_.size(); ++rank) {
-    if (topology_.is_local(rank)) {
-      inputs.push_back(piece_for(step.inputs, rank));
-      outputs.push_back(piece_for(step.outputs, rank));
-    } else {
-      batch->receive(rank, piece_for(step.outputs, rank));
-      batch->send(rank, piece_for(step.inputs, rank));
-    }
+  for (int rank : topology_.local_members()) {
+    inputs.push_back(piece_for(step.inputs, rank));
+    outputs.push_back(piece_for(step.outputs, rank));
   }
-  algorithms::all_to_all(slots_, inputs, outputs);
-  batch->wait(rounds_.policy());
+  // In chunks, so that a transfer is seen to move. The timeout limits the wait for one.
+  constexpr size_t kChunk = 512 * kKiB;
+  const size_t bytes = std::max({longest(step.inputs), longest(step.outputs), size_t{1}});
+  pipeline(
+      ceil_div(bytes, kChunk),
+      [&](size_t chunk, const Lane& lane) {
+        for (int distance = 1; distance < topology_.size(); ++distance) {
+          const int rank = (topology_.rank() + distance) % topology_.size();
+          if (topology_.is_local(rank)) continue;
+          lane.batch.receive(rank, window(piece_for(step.outputs, rank), chunk * kChunk, kChunk));
+          lane.batch.send(rank, window(piece_for(step.inputs, rank), chunk * kChunk, kChunk));
+        }
+      },
+      [&](size_t chunk, const Lane& /*lane*/) {
+        if (chunk == 0) algorithms::all_to_all(slots_, inputs, outputs);
+      },
+      [&](size_t /*chunk*/, const Lane& lane) { wait(lane); });
 }
 
 }  // namespace myext::algorithms

@@ -23,25 +23,30 @@ Hierarchy::Levels Hierarchy::split_levels(const kernels::Reduction& reduction) {
 
 // `received` has room for every host's contribution, each the size of `own`.
 void Hierarchy::fold_hosts(const kernels::Reduction& across, Bytes own, Bytes received, std::byte* out) {
-  std::vector<const std::byte*> sources;
-  sources.reserve(topology_.hosts());
+  sources_.clear();
   for (int host = 0; host < topology_.hosts(); ++host) {
-    sources.push_back(host == topology_.host() ? own.data() : received.data() + host * own.size());
+    sources_.push_back(host == topology_.host() ? own.data() : received.data() + host * own.size());
   }
-  slots_.fold({across, sources, out, nullptr, 0, own.size()});
+  slots_.fold({across, sources_, out, nullptr, 0, own.size()});
 }
 
-// Every leader gets every host's partial result and reduces them itself: log2(hosts) rounds.
-void Hierarchy::all_reduce_small(Bytes in, Bytes out, const Levels& levels) {
-  if (in.empty()) return;
-  const Bytes partial = grown(buffers_[1], in.size());
-  algorithms::reduce(slots_, in, partial, 0, levels.in_host);
+// Every leader gets every host's partial result, and reduces them itself if its host wants the result.
+void Hierarchy::reduce_small(Bytes in, Bytes out, int root, const Levels& levels) {
+  const bool receives = root == kEveryone || root == topology_.rank();
+  const bool host_receives = root == kEveryone || topology_.is_local(root);
+  const bool others_receive = root == kEveryone || !host_receives;
+  const Bytes own = leads() && host_receives ? grown(buffers_[0], in.size()) : Bytes{};
+  const Bytes payload = leads() ? room_for_payload(others_receive ? in.size() : 0) : Bytes{};
+  algorithms::reduce(slots_, in, others_receive ? payload : own, 0, levels.in_host);
+  const Pieces partials = exchange_payloads(largest_small_payload());
+  if (!host_receives) return;
+  const Bytes result = receives ? out : own;
   if (leads()) {
-    std::vector<const std::byte*> sources;
-    for (Bytes record : gather_records(partial, buffers_[0])) sources.push_back(record.data());
-    slots_.fold({levels.across, sources, out.data(), nullptr, 0, out.size()});
+    sources_.clear();
+    for (Bytes partial : partials) sources_.push_back(partial.empty() ? own.data() : partial.data());
+    slots_.fold({levels.across, sources_, result.data(), nullptr, 0, in.size()});
   }
-  algorithms::broadcast(slots_, out, out.size(), 0);
+  if (root != topology_.leader(topology_.host())) algorithms::broadcast(slots_, result, in.size(), 0);
 }
 
 // Each leader reduces one slice of a chunk for all, and sends it to the hosts that want the result. Two hosts

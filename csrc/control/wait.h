@@ -87,8 +87,9 @@ struct WaitPolicy {
 };
 
 // The one wait loop: spin, yield, then sleep. `check(start)` runs after each sleep and throws to give up.
-template <class Ready, class Check>
-void await(Doorbell& bell, Spin spin, const Ready& ready, const Check& check, Duration tick = kTick) {
+// `bell` is a Doorbell, or acts like one.
+template <class Bell, class Ready, class Check>
+void await(Bell&& bell, Spin spin, const Ready& ready, const Check& check, Duration tick = kTick) {
   const Clock::time_point start = Clock::now();
   for (Clock::time_point now = start; now - start < spin.yielding; now = Clock::now()) {
     if (now - start < spin.busy) {

@@ -57,6 +57,22 @@ class ProgressEngine::Waiter {
   const Visit visit_;
 };
 
+// The protocol's bell. The network cannot ring it unless somebody polls.
+class ProgressEngine::Bell {
+ public:
+  explicit Bell(const ProgressEngine& engine) : bell_(engine.protocol_.bell()), remote_(engine.remote_) {}
+
+  uint32_t arm() { return bell_.arm(); }
+  void sleep(uint32_t ticket, Duration limit) {
+    if (remote_ != nullptr) remote_->stand_by();
+    bell_.sleep(ticket, limit);
+  }
+
+ private:
+  Doorbell& bell_;
+  RemoteChannel* remote_;
+};
+
 ProgressEngine::ProgressEngine(const Topology& topology, const Layout& layout, FirstFailure& failure,
                                const Liveness& liveness, FaultDetector& detector)
     : topology_(topology),
@@ -96,9 +112,10 @@ void ProgressEngine::wake_helper() {
 }
 
 bool ProgressEngine::move() {
+  const bool polled = remote_ != nullptr && remote_->poll();
   try {
     if (failure_.happened()) protocol_.cancel(std::make_exception_ptr(failure_.get()), true);
-    if (!protocol_.advance()) return false;
+    if (!protocol_.advance()) return polled;
   } catch (const std::exception& error) {
     failure_.record(abandonment(topology_, "failed to move a message", error.what()));
   }
@@ -177,7 +194,7 @@ bool ProgressEngine::wait(Message& message, const WaitPolicy& policy) {
   const bool local = peer != kNoRank && topology_.is_local(peer);
   while (!done() && !expired) {
     await(
-        protocol_.bell(), local ? spin_.for_peer(topology_.local_rank_of(peer), policy.spin) : policy.spin,
+        Bell(*this), local ? spin_.for_peer(topology_.local_rank_of(peer), policy.spin) : policy.spin,
         [&] { return advance_for_caller(&message) || done() || expired; }, check, tick);
     // Other traffic may keep this thread from ever sleeping.
     if (!done() && !expired && since(last_tick) >= kTick) check(last_tick);
@@ -193,8 +210,8 @@ void ProgressEngine::help_until(const std::function<bool()>& done) {
   const auto check = [&](Clock::time_point /*start*/) { engine->look_around(last_tick, done); };
   while (!done()) {
     await(
-        engine->protocol_.bell(), Spin::background(),
-        [&] { return engine->advance_for_caller(nullptr) || done(); }, check, kNestedTick);
+        Bell(*engine), Spin::background(), [&] { return engine->advance_for_caller(nullptr) || done(); },
+        check, kNestedTick);
     if (since(last_tick) >= kTick) check(last_tick);
   }
 }
@@ -220,7 +237,7 @@ void ProgressEngine::serve() {
     }
     lock.unlock();
     while (needed()) {
-      await(protocol_.bell(), Spin::background(), [&] { return advance_for_helper() || !needed(); }, check);
+      await(Bell(*this), Spin::background(), [&] { return advance_for_helper() || !needed(); }, check);
       inspect();
     }
     lock.lock();

@@ -51,6 +51,7 @@ class ProgressEngine {
  private:
   class Visit;
   class Waiter;
+  class Bell;
 
   // These return whether anything happened.
   bool move();

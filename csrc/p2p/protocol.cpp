@@ -58,7 +58,7 @@ void Protocol::enqueue(Envelope::Type type, const MessagePtr& message) {
     remote_->post(peer, envelope_for(type, *message, message->data.size()), message->data,
                   ending_on_wire(message));
   } else if (type == Envelope::kData) {
-    remote_->send_bulk(peer, message->id, message->data, ending_on_wire(message));
+    remote_->send_bulk({peer, message->id, message->data, message->moved}, ending_on_wire(message));
   } else {
     remote_->post(peer, envelope_for(type, *message, 0), {}, nullptr);
   }
@@ -186,7 +186,7 @@ void Protocol::match(const MessagePtr& message, int peer, const Envelope& envelo
     if (topology_.is_local(peer)) {
       awaiting_data_.emplace(Key{peer, envelope.id}, message);
     } else {
-      remote_->receive_bulk(peer, envelope.id, message->data, ending_on_wire(message));
+      remote_->receive_bulk({peer, envelope.id, message->data, message->moved}, ending_on_wire(message));
     }
     enqueue(Envelope::kCts, message);
   }
@@ -248,15 +248,24 @@ void Protocol::discard_reported() {
 
 void Protocol::start_timer(Message& message, const WaitPolicy& policy) {
   const std::scoped_lock lock(mutex_);
-  if (message.state != Message::State::kOpen || message.deadline) return;
-  const Duration deadline = since({}) + policy.timeout;
-  message.deadline = deadline;
-  timers_.emplace(std::pair(deadline, message.serial), Timer{message.signature, Clock::now(), policy});
+  if (message.state == Message::State::kOpen && !message.deadline) add_timer(message, policy);
 }
 
-std::optional<Protocol::Timer> Protocol::first_timer() const {
+void Protocol::add_timer(Message& message, const WaitPolicy& policy) {
+  const Duration deadline = since({}) + policy.timeout;
+  message.deadline = deadline;
+  timers_.emplace(std::pair(deadline, message.serial),
+                  TimedMessage{{message.signature, Clock::now(), policy}, &message, message.moved});
+}
+
+std::optional<Protocol::Timer> Protocol::first_timer() {
   const std::scoped_lock lock(mutex_);
-  return timers_.empty() ? std::nullopt : std::optional(timers_.begin()->second);
+  if (timers_.empty()) return std::nullopt;
+  const auto [timer, message, moved] = timers_.begin()->second;
+  if (message->moved == moved) return timer;
+  timers_.erase(timers_.begin());
+  add_timer(*message, timer.policy);
+  return std::nullopt;
 }
 
 std::vector<int> Protocol::awaited_peers() const {

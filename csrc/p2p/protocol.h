@@ -45,7 +45,8 @@ class Protocol {
 
   // Does nothing for a message that has ended or has a timer.
   void start_timer(Message& message, const WaitPolicy& policy);
-  std::optional<Timer> first_timer() const;
+  // The next to run out. If its message has moved, that timer starts anew instead.
+  std::optional<Timer> first_timer();
 
   // The peers of the open messages; kNoRank stands for any-source recvs.
   std::vector<int> awaited_peers() const;
@@ -68,6 +69,11 @@ class Protocol {
     uint64_t taken = 0;
     std::deque<Outgoing> outbox;
   };
+  struct TimedMessage {
+    Timer timer;
+    Message* message;
+    size_t moved;  // At the timer's start.
+  };
   using Key = std::pair<int, uint64_t>;  // The peer, and a serial.
 
   Doorbell& bell_of(int local_rank) const { return layout_.rank(local_rank).message_bell; }
@@ -79,6 +85,7 @@ class Protocol {
   void match(const MessagePtr& message, int peer, const Envelope& envelope, const std::byte* payload);
   RemoteChannel::Done ending_on_wire(const MessagePtr& message);
   MessagePtr known(std::map<Key, MessagePtr>& messages, int peer, uint64_t id);
+  void add_timer(Message& message, const WaitPolicy& policy);
   void end(const MessagePtr& message, std::exception_ptr error = nullptr);
   [[noreturn]] void corrupt(int peer);
 
@@ -95,7 +102,7 @@ class Protocol {
   std::map<Key, MessagePtr> open_;
   std::map<Key, MessagePtr> awaiting_cts_;
   std::map<Key, MessagePtr> awaiting_data_;
-  std::map<std::pair<Duration, uint64_t>, Timer> timers_;  // By deadline and serial.
+  std::map<std::pair<Duration, uint64_t>, TimedMessage> timers_;  // By deadline and serial.
   std::deque<MessagePtr> ended_;
   std::atomic<bool> has_ended_{false};
 };

@@ -9,6 +9,7 @@
 #include "c10d/null_backend.h"
 #include "python/futures.h"
 #include "python/interpreter.h"
+#include "python/network.h"
 #include "python/python_device.h"
 
 namespace myext {
@@ -50,6 +51,13 @@ std::vector<std::pair<std::string, std::vector<int>>> hosts(const Backend& backe
   return all;
 }
 
+std::optional<std::pair<std::string, std::vector<std::string>>> network(const Backend& backend) {
+  const auto communicator = backend.communicator();
+  const NetworkEngine* engine = communicator->router().engine();
+  if (engine == nullptr) return std::nullopt;
+  return std::pair(engine->name(), engine->devices());
+}
+
 std::optional<std::string_view> gpu_route(const Backend& backend) {
   const std::string_view name = backend.communicator()->router().gpu_route();
   return name.empty() ? std::nullopt : std::optional(name);
@@ -74,14 +82,13 @@ std::shared_ptr<ControlBlock> map_control_block(const Topology& topology, int de
 }
 
 c10::intrusive_ptr<Backend> create_backend(
-    std::shared_ptr<ControlBlock> control, const std::optional<c10::intrusive_ptr<c10d::Backend>>& gloo,
-    Duration timeout, int cores, int job_ranks, int checks, std::string gpu_route,
-    const py::object& device_api,
+    std::shared_ptr<ControlBlock> control, std::shared_ptr<NetworkEngine> engine, Duration timeout, int cores,
+    int job_ranks, int checks, std::string gpu_route, const py::object& device_api,
     const std::optional<c10::intrusive_ptr<c10d::Backend::Options>>& nccl_options) {
   GroupResources resources{std::move(control),
                            {cores, job_ranks},
                            static_cast<Checks>(checks),
-                           gloo.value_or(nullptr),
+                           std::move(engine),
                            wrap_device_api(device_api.ptr())};
   const InterruptChecks interrupts{interpreter::run_signal_handlers, interpreter::check_unanswered_interrupt};
   return c10::make_intrusive<Backend>(
@@ -94,6 +101,7 @@ void define(py::module_& module) {
   interpreter::install();
   pass_lazy_views_through();
   explain_sparse_layouts();
+  define_network(module);
 
   py::class_<Topology>(module, "Topology", py::module_local())
       .def(py::init<std::string, int, std::vector<int>, std::vector<int>, std::vector<std::string>>());
@@ -108,7 +116,7 @@ void define(py::module_& module) {
       });
 
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
-      .def(py::init(&create_backend), py::arg("control"), py::arg("gloo"), py::arg("timeout"),
+      .def(py::init(&create_backend), py::arg("control"), py::arg("engine"), py::arg("timeout"),
            py::arg("cores"), py::arg("job_ranks"), py::arg("checks"), py::arg("gpu_route"),
            py::arg("device_api"), py::arg("nccl_options"))
       .def("_has_left",
@@ -116,6 +124,7 @@ void define(py::module_& module) {
       .def("_recent_operations", &recent_operations)
       .def("_totals", &totals)
       .def("_hosts", &hosts)
+      .def("_network", &network)
       .def("_gpu_route", &gpu_route)
       .def("_device_bytes", &device_bytes)
       .def("_error", &error)

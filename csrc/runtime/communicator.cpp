@@ -203,16 +203,12 @@ bool Communicator::poll_device(const WaitPolicy& policy, const std::function<boo
 }
 
 Outcome Communicator::fail_with_current_exception(Kind kind) {
-  const auto fail = [&](const Failure& cause) { return std::make_exception_ptr(failure().record(cause)); };
   try {
     throw;
-  } catch (const Failure& cause) {
-    return {fail(cause), nullptr};
-  } catch (const Interrupted& interrupt) {
-    return {fail(interruption(topology(), kind)), interrupt.raised ? std::current_exception() : nullptr};
   } catch (const std::exception& error) {
-    return {fail(abandonment(topology(), std::string("failed during ") + name_of(kind), words_of(error))),
-            nullptr};
+    const auto* const interrupt = dynamic_cast<const Interrupted*>(&error);
+    return {std::make_exception_ptr(failure().record(failure_from(error, topology(), kind))),
+            interrupt != nullptr && interrupt->raised ? std::current_exception() : nullptr};
   }
 }
 

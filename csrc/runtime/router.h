@@ -18,6 +18,8 @@ class Router {
   Router(GroupResources resources, std::string gpu_route);
 
   HostTransport& host() const { return *host_; }
+  // Null unless the group spans hosts.
+  const NetworkEngine* engine() const { return resources_.engine.get(); }
   DeviceApi& device_api() const { return *resources_.device_api; }
   // Null until it is chosen.
   Transport* gpu() const { return chosen_ ? gpu_.get() : nullptr; }

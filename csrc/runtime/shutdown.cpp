@@ -57,10 +57,7 @@ bool Communicator::idle() {
          !pending.sends && !pending.receives;
 }
 
-uint64_t Communicator::progress() const {
-  return router_.host().rounds().count() + router_.host().messages().progress() +
-         control_.progress.delegated();
-}
+uint64_t Communicator::progress() const { return router_.host().progress() + control_.progress.delegated(); }
 
 // torch destroys groups one after another. So this watches the others meanwhile, and time in which neither
 // they nor this one have moved counts for them too.

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <memory>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "control/control_block.h"
 #include "transport/device.h"
+#include "transport/network_engine.h"
 
 namespace myext {
 
@@ -28,7 +28,7 @@ struct GroupResources {
   std::shared_ptr<ControlBlock> control;
   HostLoad load;
   Checks checks;
-  c10::intrusive_ptr<c10d::Backend> gloo;  // If the group spans hosts.
+  std::shared_ptr<NetworkEngine> engine;  // If the group spans hosts.
   std::unique_ptr<DeviceApi> device_api;
 };
 

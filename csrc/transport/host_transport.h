@@ -27,6 +27,8 @@ class HostTransport : public Transport {
 
   // Whether its waits are our own loop, in which a caller can spin and run signal handlers.
   virtual bool polls() const { return true; }
+  // Changes whenever a collective or a message has moved.
+  virtual uint64_t progress() const { return rounds_.count() + messages_.progress(); }
   // If the rank is gone, `Liveness` soon knows.
   virtual void probe(int /*rank*/) {}
 

@@ -96,4 +96,11 @@ struct Unavailable : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// What an error in a call of that kind means for the group.
+inline Failure failure_from(const std::exception& error, const Topology& topology, Kind kind) {
+  if (const auto* const failure = dynamic_cast<const Failure*>(&error)) return *failure;
+  if (dynamic_cast<const Interrupted*>(&error) != nullptr) return interruption(topology, kind);
+  return abandonment(topology, std::string("failed during ") + name_of(kind), words_of(error));
+}
+
 }  // namespace myext

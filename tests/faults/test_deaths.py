@@ -96,6 +96,7 @@ myext: rank 2 destroyed the group, and is needed for collective 1 of group "defa
     )
 
 
+@pytest.mark.between_hosts
 def test_the_host_of_a_dead_rank_is_named():
     assert_expected_inline(
         survive("aab", collective_error)[0],

@@ -1,6 +1,7 @@
 """The end of the interpreter neither hangs nor crashes, whatever the group is doing."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -21,11 +22,15 @@ PRINTED = {
 }
 
 
-@pytest.fixture(scope="module", params=["aa", "ab"])
+@pytest.fixture(scope="module", params=[("aa", "auto"), ("ab", "ucx"), ("ab", "gloo")], ids="-".join)
 def outcomes(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("endings")
-    command = [sys.executable, endings.__file__, folder, request.param, *endings.ENDINGS]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=150).stdout)
+    placement, engine = request.param
+    command = [sys.executable, endings.__file__, folder, placement, *endings.ENDINGS]
+    env = {**os.environ, "MYEXT_NETWORK": engine}
+    return json.loads(
+        subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True, timeout=150).stdout
+    )
 
 
 @pytest.mark.parametrize("ending", PRINTED)

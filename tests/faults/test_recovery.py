@@ -96,6 +96,7 @@ def test_abort_from_another_thread_releases_all_ranks(placement):
     )
 
 
+@pytest.mark.between_hosts
 def test_ranks_that_hang_up_after_a_failure_are_not_taken_for_dead():
     def exchange_forever(group):
         sent, received = torch.ones(4 * LARGE), torch.empty(4 * LARGE)

@@ -62,6 +62,7 @@ def test_gpu_routes_that_differ_between_ranks():
     )
 
 
+@pytest.mark.between_hosts
 def test_an_unknown_network_interface_on_one_rank():
     message = init_error(lambda rank: {"GLOO_SOCKET_IFNAME": "nowhere" if rank == 2 else "lo"})
     assert message.startswith('myext: could not set up group "default": rank 2: ')

@@ -183,6 +183,7 @@ myext: rank 2 did not arrive within the timeout of 0.3 s for collective 2 of gro
     )
 
 
+@pytest.mark.between_hosts
 def test_a_stopped_leader_is_blamed_and_not_those_that_wait_for_it():
     assert_expected_inline(
         without_rank_2("aabb", timeout_of_wait, punctual=[1, 3], stopped=True),

@@ -7,6 +7,7 @@ import os
 import secrets
 import shutil
 import subprocess
+import time
 from dataclasses import dataclass
 
 import pytest
@@ -15,11 +16,27 @@ from tests.ranks import init_group, run_placed
 
 INTERFACE = "link0"
 ADDRESSES = {"a": "192.0.2.1", "b": "192.0.2.2"}
-_CLONE_NEWNET = 0x40000000
+_CLONE_NEWNET, _CLONE_NEWNS = 0x40000000, 0x20000
+_MS_REC, _MS_SLAVE, _MNT_DETACH = 0x4000, 0x80000, 2
 
 
 def _ip(*arguments):
     return subprocess.run(["ip", *arguments], capture_output=True, text=True, check=True, timeout=30).stdout
+
+
+def _enter(namespace):
+    """As `ip netns exec` does. UCX finds the interfaces in /sys, so that must be this namespace's."""
+    libc = ctypes.CDLL(None, use_errno=True)
+
+    def check(result):
+        assert result == 0, os.strerror(ctypes.get_errno())
+
+    with open(f"/run/netns/{namespace}") as file:
+        check(libc.setns(file.fileno(), _CLONE_NEWNET))
+    check(libc.unshare(_CLONE_NEWNS))
+    check(libc.mount(b"", b"/", None, ctypes.c_ulong(_MS_SLAVE | _MS_REC), None))
+    check(libc.umount2(b"/sys", _MNT_DETACH))
+    check(libc.mount(b"sysfs", b"/sys", b"sysfs", ctypes.c_ulong(0), None))
 
 
 @dataclass(frozen=True)
@@ -47,9 +64,7 @@ class Link:
         """Runs ranks in the namespaces, where nothing tells them which host they are on."""
 
         def body_in_namespace(rank):
-            with open(f"/run/netns/{self.namespaces[placement[rank]]}") as namespace:
-                entered = ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET)
-                assert entered == 0, os.strerror(ctypes.get_errno())
+            _enter(self.namespaces[placement[rank]])
             init_group(rank, len(placement), timeout=600)
             return body(rank)
 
@@ -75,4 +90,7 @@ def linked_namespaces():
             _ip("-n", name, "address", "add", f"{ADDRESSES[host]}/24", "dev", INTERFACE)
             _ip("-n", name, "link", "set", "lo", "up")
             _ip("-n", name, "link", "set", INTERFACE, "up")
+        for name in names.values():  # The kernel takes up to a second, and UCX takes only running interfaces.
+            while json.loads(_ip("-n", name, "-json", "link", "show", INTERFACE))[0]["operstate"] != "UP":
+                time.sleep(0.02)
         yield Link(names)

@@ -12,6 +12,7 @@ from expecttest import assert_expected_inline
 from tests.faults.jobs import LARGE, await_marks, common, error_of, mark
 from tests.ranks import run_placed
 
+pytestmark = pytest.mark.between_hosts
 UNCHECKED = {"MYEXT_CHECKS": "host"}
 
 

@@ -7,7 +7,9 @@ import socket
 import subprocess
 import sys
 import time
+import warnings
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +20,8 @@ import torch_ext
 from tests.faults.jobs import await_marks, error_of, mark
 from tests.hosts import training
 from tests.hosts.namespaces import ADDRESSES, INTERFACE, linked_namespaces
+
+pytestmark = pytest.mark.between_hosts
 
 
 @pytest.fixture
@@ -123,3 +127,78 @@ def test_a_rank_that_is_done_may_leave_while_its_data_is_still_on_a_slow_link(li
         return tensor.unique().tolist()
 
     assert link.run(body, "ab") == [[1], [1]]
+
+
+def slow_transfers(rank):
+    """Each takes about twice the timeout, and more than destroy waits for work that stands still."""
+    count = 8 << 20
+    mine, theirs = torch.full((count,), rank + 1, dtype=torch.uint8), torch.zeros(count, dtype=torch.uint8)
+    nothing = torch.empty(0, dtype=torch.uint8)
+    send_or_receive = (dist.irecv, theirs, 0) if rank else (dist.isend, mine, 1)
+    return theirs, {
+        "message": lambda: send_or_receive[0](*send_or_receive[1:]),
+        "all_to_all": lambda: dist.all_to_all(
+            [theirs, nothing] if rank else [nothing] * 2, [nothing, nothing if rank else mine], async_op=True
+        ),
+    }
+
+
+@pytest.mark.parametrize(
+    ("call", "ending"),
+    [("message", "wait"), ("message", "future"), ("message", "destroy"), ("all_to_all", "destroy")],
+)
+def test_a_transfer_that_keeps_moving_outlasts_the_timeout(link, call, ending):
+    link.throttle("26mbit")
+
+    def body(rank):
+        received, calls = slow_transfers(rank)
+        dist.barrier()
+        dist.group.WORLD.set_timeout(timedelta(seconds=1.3))
+        work = calls[call]()
+        if ending == "destroy":
+            dist.destroy_process_group()
+        (work.get_future() if ending == "future" else work).wait()
+        return received.unique().tolist()
+
+    assert link.run(body, "ab") == [[0], [1]]
+
+
+def listening_addresses():
+    rows = [
+        line.split()
+        for table in ("tcp", "tcp6")
+        for line in Path(f"/proc/self/net/{table}").read_text().splitlines()[1:]
+    ]
+    hosts = {row[1].partition(":")[0] for row in rows if row[3] == "0A"}
+    return {socket.inet_ntoa(bytes.fromhex(host)[::-1]) if len(host) == 8 else host for host in hosts}
+
+
+def test_only_the_chosen_interface_listens(link, engine):
+    def body(rank):
+        dist.barrier()
+        return listening_addresses(), torch_ext.group_info().network
+
+    for host, (addresses, network) in zip("ab", link.run(body, "ab"), strict=True):
+        assert addresses == {ADDRESSES[host]}
+        assert (network.engine, network.devices) == (engine, (f"tcp/{INTERFACE}",))
+
+
+def test_hosts_that_ucx_cannot_connect(link, engine):
+    """Each host has a loopback interface of its own."""
+    setting = {"ucx": "ucx", "gloo": "auto"}[engine]
+
+    def body(rank):
+        os.environ.update(MYEXT_NETWORK=setting, UCX_NET_DEVICES="lo")
+        if setting == "ucx":
+            return error_of(dist.new_group)
+        with warnings.catch_warnings(record=True) as caught:
+            group = dist.new_group()
+        dist.barrier(group)
+        return torch_ext.group_info(group).network.engine, [str(warning.message) for warning in caught]
+
+    first, second = link.run(body, "ab")
+    if setting == "ucx":
+        assert first == second and "rank 0: UCX cannot connect to rank 1: " in first
+    else:
+        assert (first[0], second) == ("gloo", ("gloo", []))
+        assert "On rank 0, UCX cannot connect to rank 1: " in first[1][0]

@@ -1,4 +1,4 @@
-"""Makes the backend of one process group: rendezvous, shared memory, and Gloo if the ranks span hosts."""
+"""Makes the backend of one process group: rendezvous, shared memory, and an engine between hosts."""
 
 import copyreg
 import functools
@@ -19,8 +19,8 @@ from torch_ext._backend.bootstrap.channel import BootstrapChannel, GroupSpec, sp
 from torch_ext._backend.bootstrap.rendezvous import Bootstrap
 from torch_ext._backend.cores import cpu_quota, usable_cores
 from torch_ext._backend.device import DeviceApi
-from torch_ext._backend.gloo import connect_gloo, prepare_gloo
 from torch_ext._backend.lifetime import wind_down_at_exit
+from torch_ext._backend.network.choice import connect_hosts
 from torch_ext._backend.settings import CHECKS, Settings
 from torch_ext._build import loader
 from torch_ext._compat import backends, futures
@@ -28,7 +28,7 @@ from torch_ext.inspection import find_backend
 from torch_ext.tracing import enable_tracing
 
 if TYPE_CHECKING:
-    from torch_ext._C import Backend, ControlBlock
+    from torch_ext._C import Backend, ControlBlock, NetworkEngine
 
 
 @dataclass(frozen=True)
@@ -88,16 +88,12 @@ def _create(spec: GroupSpec, nccl_options: Any) -> "Backend":
         leaders = bootstrap.find_leaders([peer.host_id for peer in peers])
         host_of_leader = {leader: host for host, leader in enumerate(sorted(set(leaders)))}
         host_of = [host_of_leader[leader] for leader in leaders]
-        spans_hosts = len(host_of_leader) > 1
-
-        def attach() -> tuple["ControlBlock", list[Any]]:
-            control = _attach(bootstrap, host_of, [peers[leader].host_name for leader in host_of_leader])
-            return control, prepare_gloo(len(peers), bootstrap) if spans_hosts else []
-
-        control, devices = bootstrap.together(attach)
-        gloo = bootstrap.together(lambda: connect_gloo(bootstrap.channel, devices)) if spans_hosts else None
-        backend = _assemble(bootstrap.channel, control, gloo, peers, host_of, nccl_options)
-        del control, gloo  # The backend alone decides when the peers see it leave.
+        host_names = [peers[leader].host_name for leader in host_of_leader]
+        control = bootstrap.together(lambda: _attach(bootstrap, host_of, host_names))
+        network = peers[spec.rank].settings["MYEXT_NETWORK"]
+        engine = connect_hosts(bootstrap, network, host_of) if len(host_names) > 1 else None
+        backend = _assemble(bootstrap.channel, control, engine, peers, host_of, nccl_options)
+        del control, engine  # The backend alone decides when the peers see it leave.
         bootstrap.channel.finish()
     _extend_torch()
     enable_tracing()
@@ -145,7 +141,7 @@ def _attach(bootstrap: Bootstrap, host_of: list[int], host_names: list[str]) -> 
 def _assemble(
     channel: BootstrapChannel,
     control: "ControlBlock",
-    gloo: Any,
+    engine: "NetworkEngine | None",
     peers: Sequence[_PeerInfo],
     host_of: Sequence[int],
     nccl_options: Any,
@@ -155,7 +151,7 @@ def _assemble(
     store = channel.private_store("nccl")
     backend: Backend = loader.load().Backend(
         control=control,
-        gloo=gloo,
+        engine=engine,
         timeout=channel.timeout,
         cores=load.cores,
         job_ranks=load.job_ranks,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 CHECKS = ("host", "network", "all")
 GPU_ROUTES = ("auto", "shared", "nccl", "host")
+NETWORKS = ("auto", "gloo", "ucx")
 REPLACEABLE = ("gloo", "nccl")
 
 
@@ -13,6 +14,7 @@ class Settings:
     host_id: str
     checks: str
     gpu_route: str
+    network: str
     replace: tuple[str, ...]
 
     @classmethod
@@ -21,6 +23,7 @@ class Settings:
             host_id=os.environ.get("MYEXT_HOST_ID", "").strip(),
             checks=_choice("MYEXT_CHECKS", CHECKS, default="network"),
             gpu_route=_choice("MYEXT_GPU_ROUTE", GPU_ROUTES, default="auto"),
+            network=_choice("MYEXT_NETWORK", NETWORKS, default="auto"),
             replace=replaced_backends(),
         )
 
@@ -29,6 +32,7 @@ class Settings:
         return {
             "MYEXT_CHECKS": self.checks,
             "MYEXT_GPU_ROUTE": self.gpu_route,
+            "MYEXT_NETWORK": self.network,
             "MYEXT_REPLACE": ",".join(self.replace) or "unset",
         }
 

@@ -20,6 +20,7 @@ import torch.multiprocessing
 from torch_ext import __version__
 from torch_ext._backend.bootstrap.channel import spell
 from torch_ext._backend.device import identify
+from torch_ext._backend.network import ucx
 from torch_ext._backend.settings import Settings
 from torch_ext._build import loader
 from torch_ext._register import BACKEND_NAME, register
@@ -36,6 +37,7 @@ _ROUTES = {
     "nccl": "NCCL, or RCCL on ROCm",
     "host": "through host memory",
 }
+_ENGINES = {"gloo": "Gloo", "ucx": "UCX"}
 
 _SETTING_CURE = "Unset the variable, or give it the same valid value on every rank."
 _JOIN_CURE = (
@@ -68,6 +70,7 @@ class _RankInfo:
     host_id: str
     torch: str
     gpu: str | None
+    network_devices: tuple[str, ...]
 
 
 def main() -> int:
@@ -136,6 +139,11 @@ def _describe_installation() -> None:
         raise _Problem(f"could not load the C++ module: {error}", cure) from error
     _say("build", f"{build.kind}, {build.path}")
     _say("vector width", loader.load().vector_width())
+    try:
+        library = ucx.find_library()
+        _say("UCX", f"{ucx.spell(library.version)}, {library.path}")
+    except OSError as error:
+        _say("UCX", f"none, so hosts talk through Gloo. {error}")
     unregistered = "so `import torch` does not register myext"
     if not importlib.metadata.entry_points(group="torch.backends", name=BACKEND_NAME):
         _say("warning", f"torch_ext is not installed, {unregistered}. Install it with pip.")
@@ -181,7 +189,9 @@ def _describe_rank() -> _RankInfo:
         properties = torch.cuda.get_device_properties(index)
         host = next(number for number, host in enumerate(group_info().hosts) if dist.get_rank() in host.ranks)
         gpu = f"{properties.name} ({identify(properties, host, rocm=bool(torch.version.hip))})"
-    return _RankInfo(socket.gethostname(), settings.host_id.casefold(), str(torch.__version__), gpu)
+    network = group_info().network
+    devices = network.devices if network else ()
+    return _RankInfo(socket.gethostname(), settings.host_id.casefold(), str(torch.__version__), gpu, devices)
 
 
 def _from_all_ranks(value: T) -> list[T]:
@@ -202,8 +212,11 @@ def _describe_job(peers: Sequence[_RankInfo], info: GroupInfo) -> None:
         _say("host", f"{host.name}: {spell(host.ranks)}")
     for gpu, ranks in _ranks_by([peer.gpu for peer in peers]).items():
         _say("GPU", f"{gpu or 'none'}: {spell(ranks)}")
-    between_hosts = " inside a host, Gloo between hosts" if len(info.hosts) > 1 else ""
+    between_hosts = f" inside a host, {_ENGINES[info.network.engine]} between hosts" if info.network else ""
     _say("CPU route", f"shared memory{between_hosts}")
+    for devices, ranks in _ranks_by([peer.network_devices for peer in peers]).items():
+        if devices:
+            _say("network", f"{', '.join(devices)}: {spell(ranks)}")
     if replaced := Settings.from_environment().replace:
         _say("serves", f"the groups that programs ask of {' and '.join(replaced)}")
 

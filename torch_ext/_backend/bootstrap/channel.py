@@ -10,8 +10,10 @@ Waiting is by polling, which unlike `Store.wait` notices Ctrl-C and dead ranks.
 
 import abc
 import contextlib
+import json
 import secrets
 import time
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -20,6 +22,8 @@ from typing import Any
 import torch.distributed as dist
 
 _SECONDS_BETWEEN_CHECKS = 0.2
+_SECONDS_TO_LEARN_OF_A_DEATH = 1.5
+_PART_BYTES = 4 << 20
 Entry = dict[str, Any]
 
 
@@ -57,6 +61,7 @@ class BootstrapChannel(contextlib.ExitStack):
         self._step = 0
         self.all_local = False
         """After an `all_gather`: whether all ranks reached rank 0's socket, and so can share memory."""
+        self.push(self._blame_lost_store)
 
     def all_gather(self, contribute: Callable[[], Any]) -> list[Any]:
         """Returns what `contribute` returned on each rank. If it raises on any, this raises on all."""
@@ -83,6 +88,10 @@ class BootstrapChannel(contextlib.ExitStack):
             reasons = "; ".join(f"{self._spell(ranks)}: {error}" for error, ranks in ranks_by_error.items())
             raise self._error(reasons) from cause
 
+    def wait_for_all(self, done: Callable[[float], bool]) -> None:
+        """Within a step, waits for what needs the other ranks. `done(seconds)` may wait that long."""
+        self._poll(done, lambda: [rank for rank in range(len(self.global_ranks)) if rank != self.rank])
+
     @abc.abstractmethod
     def finish(self) -> None:
         """Lets rank 0 leave after those who use the store, since that may live in its process."""
@@ -95,8 +104,33 @@ class BootstrapChannel(contextlib.ExitStack):
     def _exchange(self, entry: Entry) -> list[Entry]:
         """Returns every rank's entry for this step, in rank order."""
 
+    def _blame_lost_store(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        """The store often lives in rank 0, and then fails sooner than that rank's death is known."""
+        if isinstance(error, dist.DistNetworkError):
+            deadline = time.monotonic() + _SECONDS_TO_LEARN_OF_A_DEATH
+            while time.monotonic() < deadline:
+                if reason := self._absence(0):
+                    raise self._error(f"{self._spell([0])} {reason}") from error
+                time.sleep(0.05)
+
     def _key(self, what: int | str) -> str:
         return f"{self._token}/{self._step}/{what}"
+
+    def _store_entries(self, text: bytes) -> None:
+        """In parts, since a TCPStore takes no value over 8 MiB. The count comes last."""
+        packed = zlib.compress(text, level=1)
+        parts = [packed[start : start + _PART_BYTES] for start in range(0, len(packed), _PART_BYTES)]
+        for index, part in enumerate(parts):
+            self._store.set(self._key(f"all/{index}"), part)  # type: ignore[arg-type]
+        self._store.set(self._key("all"), str(len(parts)))
+
+    def _load_entries(self) -> list[Entry]:
+        """Empty until they are stored."""
+        if not self._store.check([self._key("all")]):
+            return []
+        keys = [self._key(f"all/{index}") for index in range(int(self._store.get(self._key("all"))))]
+        entries: list[Entry] = json.loads(zlib.decompress(b"".join(map(self._store.get, keys))))
+        return entries
 
     def _spell(self, ranks: Sequence[int]) -> str:
         return spell([self.global_ranks[rank] for rank in ranks])

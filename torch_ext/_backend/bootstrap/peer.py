@@ -72,9 +72,7 @@ class PeerChannel(BootstrapChannel):
         return []
 
     def _read_store(self, seconds: float) -> list[Entry]:
-        entries: list[Entry] = []
-        if self._token and self._store.check([self._key("all")]):
-            entries = json.loads(self._store.get(self._key("all")))
+        entries = self._load_entries() if self._token else []
         if not any(other["nonce"] == self._nonce for other in entries):
             time.sleep(seconds)
         return entries

@@ -35,10 +35,10 @@ class RootChannel(BootstrapChannel):
         by_rank = self._await({0: entry})
         self._stop_listening()
         entries = [by_rank[rank] for rank in sorted(by_rank)]
-        text = json.dumps(entries)
-        self._broadcast(text.encode())
+        text = json.dumps(entries).encode()
+        self._broadcast(text)
         if self._remote:
-            self._store.set(self._key("all"), text)
+            self._store_entries(text)
         return entries
 
     def _broadcast(self, message: bytes) -> None:

@@ -59,5 +59,7 @@ def _commands(plan: Plan) -> list[tuple[list[str], dict[str, str]]]:
     settings = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     if plan.ranks > len(os.sched_getaffinity(0)):
         settings["OMPI_MCA_mpi_yield_when_idle"] = "1"  # Its own default ignores the affinity mask.
+    if (plan.hosts or 1) > 1:
+        settings |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
     # Under `-m mpi4py` an exception aborts the job, where a plain exit would wait for the other ranks.
     return [([*mpirun, sys.executable, "-m", "mpi4py", *rank], settings)]

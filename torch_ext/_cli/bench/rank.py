@@ -17,6 +17,7 @@ from torch_ext._cli.bench.openmpi import OpenMpiPeer
 from torch_ext._cli.bench.peers import CopyPeer, NoopPeer, Peer, TorchPeer
 from torch_ext._cli.bench.plan import Case, Plan
 from torch_ext._register import register
+from torch_ext.inspection import group_info
 
 _SPECIAL_PEERS: dict[str, type[Peer]] = {"openmpi": OpenMpiPeer, "copy": CopyPeer, "noop": NoopPeer}
 
@@ -61,6 +62,7 @@ def _describe_setup(plan: Plan, peers: dict[str, Peer], device: torch.device) ->
     versions = {"myext": __version__, "torch": str(torch.__version__)}
     if isinstance(openmpi := peers.get("openmpi"), OpenMpiPeer):
         versions["openmpi"] = openmpi.version
+    network = group_info(ours.group).network if isinstance(ours := peers.get("myext"), TorchPeer) else None
     return report.Setup(
         date=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         versions=versions,
@@ -72,6 +74,7 @@ def _describe_setup(plan: Plan, peers: dict[str, Peer], device: torch.device) ->
         hosts=len(set(host_names)),
         pretend_hosts=plan.hosts,
         rounds=plan.rounds,
+        network=network.engine if network else None,
     )
 
 

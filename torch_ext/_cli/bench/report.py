@@ -27,9 +27,14 @@ class Setup:
     hosts: int
     pretend_hosts: int | None
     rounds: int
+    network: str | None = None  # myext's engine between hosts.
 
     def __str__(self) -> str:
         hosts = f"{self.pretend_hosts} pretend" if self.pretend_hosts else self.hosts
+        if self.network:
+            hosts = f"{hosts}, myext on {self.network}"
+        if "openmpi" in self.versions and (self.pretend_hosts or 1) > 1:
+            hosts = f"{hosts}, Open MPI on TCP between all ranks"
         hardware = ", ".join(filter(None, (self.gpu, self.cpu, f"{self.cores} cores")))
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
         return (

@@ -1,4 +1,4 @@
-#include "transport/network/completions.h"
+#include "transport/network/gloo/completions.h"
 
 #include <utility>
 

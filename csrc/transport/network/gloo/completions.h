@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include "os/service.h"
-#include "transport/network/wire.h"
+#include "transport/network/gloo/wire.h"
 
 namespace myext {
 

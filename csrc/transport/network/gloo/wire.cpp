@@ -1,10 +1,18 @@
-#include "transport/network/wire.h"
+#include "transport/network/gloo/wire.h"
 
 #include <ATen/ops/from_blob.h>
+
+#include <set>
+#include <utility>
 
 #include "common/signature.h"
 
 namespace myext {
+namespace {
+
+constexpr std::chrono::years kNever{10};
+
+}  // namespace
 
 template <class Post>
 Wire::Transfer Wire::post(int peer, Bytes data, const Post& post) {
@@ -31,10 +39,9 @@ Wire::Transfer Wire::receive(int peer, int tag, Bytes data) {
 }
 
 bool Wire::wait(const Transfer& transfer) {
-  constexpr std::chrono::years kNever{10};
   std::unique_lock lock(mutex_);
   if (!transfer.work || !gloo_) return false;
-  awaited_.insert(transfer.work.get());
+  waits_.emplace(transfer.work.get(), Wait{transfer.peer});
   lock.unlock();
   bool completed = false;
   try {
@@ -43,15 +50,48 @@ bool Wire::wait(const Transfer& transfer) {
     completed = false;
   }
   lock.lock();
-  awaited_.erase(transfer.work.get());
+  waits_.erase(transfer.work.get());
   return completed;
+}
+
+// A wait that has been aborted beforehand returns at once, unless it has an error to throw.
+bool Wire::reaches(int peer) {
+  const std::scoped_lock lock(sentinels_mutex_);
+  if (is_cut()) return false;
+  if (!sentinels_.contains(peer)) sentinels_.emplace(peer, receive(peer, kFirstTag - 1, {}));
+  c10::intrusive_ptr<c10d::Work>& sentinel = sentinels_.at(peer).work;
+  if (!sentinel) return false;
+  try {
+    sentinel->abort();
+    sentinel->wait(kNever);
+  } catch (const std::exception&) {
+    sentinel.reset();
+  }
+  return static_cast<bool>(sentinel);
+}
+
+void Wire::end_waits_for_lost_peers() {
+  std::set<int> peers;
+  std::unique_lock lock(mutex_);
+  for (auto& [work, wait] : waits_) {
+    if (wait.peer != kNoRank && ++wait.patrols > 1) peers.insert(wait.peer);
+  }
+  lock.unlock();
+  std::erase_if(peers, [this](int peer) { return reaches(peer); });
+  lock.lock();
+  for (auto& [work, wait] : waits_) {
+    // An abort also fails a transfer that has just succeeded, so its thread gets until the next patrol to
+    // wake.
+    if (peers.contains(wait.peer) && std::exchange(wait.peer_lost, true)) work->abort();
+  }
 }
 
 void Wire::cut() {
   c10::intrusive_ptr<c10d::Backend> gloo;  // Destroyed after the lock is released.
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock lock(sentinels_mutex_, mutex_);
+  sentinels_.clear();
   gloo.swap(gloo_);
-  for (c10d::Work* work : awaited_) work->abort();
+  for (const auto& [work, wait] : waits_) work->abort();
 }
 
 bool Wire::is_cut() const {

@@ -1,0 +1,99 @@
+"""Finds UCX, and opens it on the right devices."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch_ext._backend.network.listeners import chosen_interfaces, open_listening
+from torch_ext._build import loader
+
+if TYPE_CHECKING:
+    from torch_ext._C import UcxEngine
+
+_SONAME = "libucp.so.0"
+_OLDEST_VERSION = (1, 13)
+# UCX reads these as it loads, and has no other way to keep its hands off the program's signals.
+_WHILE_LOADING = {"UCX_HANDLE_ERRORS": "none", "UCX_DEBUG_SIGNO": "0", "UCX_VFS_ENABLE": "n"}
+_DEFAULTS = {
+    "TLS": "^sm,self,cuda,rocm",  # Only host memory crosses, and only between hosts.
+    "TCP_CONN_NB": "y",  # A silent host must not block the caller.
+    "TCP_TX_SEG_SIZE": "256k",  # With UCX's own sizes, large transfers take three times as long.
+    "TCP_RX_SEG_SIZE": "256k",
+    "TCP_TX_BUFS_GROW": "1",
+    "TCP_RX_BUFS_GROW": "1",
+    "RNDV_THRESH": "256k",
+}
+
+
+@dataclass(frozen=True)
+class Library:
+    path: str
+    version: tuple[int, ...]
+
+
+@functools.cache
+def find_library() -> Library:
+    """The system's UCX comes first, since the wheel has no InfiniBand. Raises OSError if there is none."""
+    wheel = importlib.util.find_spec("libucx")
+    in_wheel = [str(Path(wheel.origin).with_name("lib") / _SONAME)] if wheel and wheel.origin else []
+    for path in [_SONAME, *in_wheel]:
+        with contextlib.suppress(OSError), _environment_defaults(_WHILE_LOADING):
+            library = Library(path, _version_of(ctypes.CDLL(path)))
+            break
+    else:
+        raise OSError('UCX is not installed: pip install "torch_ext[ucx]"')
+    if library.version < _OLDEST_VERSION:
+        raise OSError(f"UCX {spell(library.version)} is older than {spell(_OLDEST_VERSION)}")
+    return library
+
+
+def spell(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
+
+
+def open_engine() -> tuple["UcxEngine", list[str]]:
+    """Returns an engine that is yet to be introduced to its peers, and where it listens."""
+    library = find_library()
+    defaults = {**_DEFAULTS, "NET_DEVICES": ",".join(choose_devices())}
+    settings = {name: value for name, value in defaults.items() if f"UCX_{name}" not in os.environ}
+    settings["MAX_EAGER_RAILS"] = "1"  # More could change the order of notices.
+    try:
+        return open_listening(
+            functools.partial(loader.load().UcxEngine, library.path, settings),
+            lambda engine: sum(device.startswith("tcp/") for device in engine.devices),
+        )
+    except RuntimeError as error:
+        devices = os.environ.get("UCX_NET_DEVICES", defaults["NET_DEVICES"])
+        raise OSError(f"UCX cannot open {devices}: {error}") from error
+
+
+def choose_devices(sysfs: Path = Path("/sys/class")) -> list[str]:
+    """The interfaces that Gloo would take, and their cards' RDMA ports; all ports if none was named."""
+    named = chosen_interfaces()
+    folders = [sysfs / "net" / name / "device" for name in named] or [sysfs]
+    ports = sorted(port for folder in folders for port in folder.glob("infiniband/*/ports/*"))
+    interfaces = named or [loader.load().interface_of_host_name()]
+    return [*interfaces, *(f"{port.parent.parent.name}:{port.name}" for port in ports)]
+
+
+def _version_of(library: ctypes.CDLL) -> tuple[int, ...]:
+    parts = [ctypes.c_uint() for _ in range(3)]
+    library.ucp_get_version(*map(ctypes.byref, parts))
+    return tuple(part.value for part in parts)
+
+
+@contextlib.contextmanager
+def _environment_defaults(defaults: Mapping[str, str]) -> Iterator[None]:
+    added = defaults.keys() - os.environ.keys()
+    os.environ.update({name: defaults[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
