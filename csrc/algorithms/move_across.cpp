@@ -4,16 +4,25 @@
 namespace myext::algorithms {
 
 void Hierarchy::all_gather_small(Bytes in, Pieces out) {
+  const bool alone = topology_.local_size() == 1;
   const Packing packing(topology_, out, 0, longest(out));
   const Bytes pack = grown(buffers_[0], packing.bytes());
-  algorithms::all_gather(slots_, in, packing.of_local_ranks(pack));
-  const Bytes own = packing.of_host(pack, topology_.host());
+  if (!alone) algorithms::all_gather(slots_, in, packing.of_local_ranks(pack));
+  const Bytes own = alone ? in : packing.of_host(pack, topology_.host());
   if (leads()) slots_.keep(room_for_payload(own.size()), own);
   const Pieces payloads = exchange_payloads(largest_small_payload());
-  for_other_hosts(
-      [&](int host, int /*leader*/) { slots_.keep(packing.of_host(pack, host), payloads[host]); });
-  algorithms::broadcast(slots_, pack, pack.size(), 0);
-  for (int rank = 0; rank < topology_.size(); ++rank) slots_.keep(out[rank], packing.of_rank(pack, rank));
+  if (!alone) {
+    for_other_hosts(
+        [&](int host, int /*leader*/) { slots_.keep(packing.of_host(pack, host), payloads[host]); });
+    algorithms::broadcast(slots_, pack, pack.size(), 0);
+  }
+  for (int host = 0; host < topology_.hosts(); ++host) {
+    Bytes rest = leads() ? payloads[host] : packing.of_host(pack, host);
+    for (int rank : topology_.members(host)) {
+      slots_.keep(out[rank], rest.first(out[rank].size()));
+      rest = rest.subspan(out[rank].size());
+    }
+  }
 }
 
 void Hierarchy::broadcast_small(Bytes data, int root) {

@@ -62,7 +62,8 @@ class NetworkEngine {
 
   virtual std::shared_ptr<Transfer> begin(const Request& request) = 0;
   virtual void begin(const Request& request, Done done) = 0;
-  // Notices need no receive. Those to one peer arrive in order.
+  // Notices need no receive. Those to one peer arrive in order. Nobody counts on one without `done`, so it
+  // is dropped if no connection can be made.
   virtual void notify(int peer, std::vector<std::byte> notice, Done done) = 0;
 
   // Whether the peer would notice if this rank hung up.

@@ -156,6 +156,8 @@ def test_a_transfer_that_keeps_moving_outlasts_the_timeout(link, call, ending):
         dist.group.WORLD.set_timeout(timedelta(seconds=1.3))
         work = calls[call]()
         if ending == "destroy":
+            while rank and not received[0]:  # A recv that nothing has matched would be cancelled.
+                time.sleep(0.01)
             dist.destroy_process_group()
         (work.get_future() if ending == "future" else work).wait()
         return received.unique().tolist()

@@ -95,10 +95,9 @@ void Network::check_blocked() {
 }
 
 void Network::post(int peer, const Envelope& envelope, Bytes payload, Done done) {
-  if (!done) return supervisor_.post(peer, envelope, payload, nullptr);
   supervisor_.post(peer, envelope, payload, [this, done = std::move(done)](bool succeeded) {
     note_progress();
-    done(succeeded);
+    if (done) done(succeeded);
   });
 }
 

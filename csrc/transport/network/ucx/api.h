@@ -8,7 +8,7 @@
 
 // The part of UCX's binary interface that we use. It is stable within UCX 1, so one build of ours serves
 // whichever library is found at run time, and needs no headers. A struct begins with a mask of its valid
-// fields, so those after the last one that we set can be left out. tests/cpp/ucx_abi.cpp compares all this
+// fields, so those after the last one that we set can be left out. tests/hosts/ucx_abi.cpp compares all this
 // with UCX's own headers.
 namespace myext::ucx {
 

@@ -90,7 +90,7 @@ void Worker::introduce(int rank, std::vector<std::string> addresses) {
   addresses_ = std::move(addresses);
 }
 
-Endpoint* Worker::endpoint_of(int peer) {
+Endpoint* Worker::endpoint_of(int peer, bool needed) {
   Peer& known = peers_[peer];
   if (known.lost_at) return nullptr;
   if (known.endpoint != nullptr) return known.endpoint;
@@ -98,14 +98,16 @@ Endpoint* Worker::endpoint_of(int peer) {
   const EndpointParams params{
       .address = addresses_.at(peer).data(), .on_error = on_endpoint_error, .argument = this};
   // This does not wait for the peer, so its errors are this side's.
-  if (const Status status = api_.ucp_ep_create(handle_.get(), &params, &known.endpoint);
-      status != Status::kOk) {
-    known = {.lost_at = Clock::now(), .why_lost = log.explain(api_, status)};
-    reports_.emplace_back([peer, details = known.why_lost](NetworkEngine::Listener& listener) {
-      listener.on_error("could not connect to", peer, details);
-    });
-  }
-  return known.endpoint;
+  Endpoint* endpoint = nullptr;
+  const Status status = api_.ucp_ep_create(handle_.get(), &params, &endpoint);
+  if (status == Status::kOk) return known.endpoint = endpoint;
+  if (!needed) return nullptr;
+  known.lost_at = Clock::now();
+  known.why_lost = log.explain(api_, status);
+  reports_.emplace_back([peer, details = known.why_lost](NetworkEngine::Listener& listener) {
+    listener.on_error("could not connect to", peer, details);
+  });
+  return nullptr;
 }
 
 void Worker::on_endpoint_error(void* worker, Endpoint* endpoint, Status status) {
@@ -217,7 +219,7 @@ void Worker::transfer(const OperationPtr& operation, const NetworkEngine::Reques
 
 // As an eager active message, which UCX hands over whole or not at all.
 void Worker::notify(const OperationPtr& operation) {
-  Endpoint* const endpoint = endpoint_of(operation->peer);
+  Endpoint* const endpoint = endpoint_of(operation->peer, /*needed=*/operation->done != nullptr);
   if (endpoint == nullptr) return end(*operation, Status::kCanceled);
   start(operation, [&](RequestParams& params) {
     params.field_mask |= RequestParams::kFlags;

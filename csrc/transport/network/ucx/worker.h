@@ -78,8 +78,8 @@ class Worker {
   static Status on_notice(void* worker, const void* header, size_t header_length, void* data, size_t length,
                           const void* params);
 
-  // Null if the peer is lost.
-  Endpoint* endpoint_of(int peer);
+  // Null if the peer is lost, or no connection can be made. That is an error if it is `needed`.
+  Endpoint* endpoint_of(int peer, bool needed = true);
   void lose(int peer, Status status);
   void close(Peer& peer);
   template <class Start>
