@@ -36,7 +36,7 @@ def _connect_ucx(bootstrap: Bootstrap, host_of: Sequence[int], required: bool) -
         except OSError as error:
             return {"error": str(error), "absent": True}
         try:
-            engine, listeners = ucx.open_engine()
+            engine, listeners = ucx.open_engine(len(host_of))
         except OSError as error:
             return {"error": str(error)}
         engines.append(engine)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_ext._backend.bootstrap.channel import BootstrapChannel
 from torch_ext._backend.bootstrap.rendezvous import Bootstrap
-from torch_ext._backend.network.listeners import chosen_interfaces, open_listening
+from torch_ext._backend.network.listeners import chosen_interfaces, open_listening, require_descriptors
 from torch_ext._build import loader
 from torch_ext._compat import backends
 
@@ -29,7 +29,7 @@ def connect_gloo(bootstrap: Bootstrap) -> "NetworkEngine":
                 device, listeners = open_listening(functools.partial(_create_device, interface), lambda _: 1)
                 devices.append(device)
                 addresses += listeners
-        _require_descriptors(len(bootstrap.channel.global_ranks) * len(devices) + 4)
+        require_descriptors(len(bootstrap.channel.global_ranks) * len(devices) + 4)
         return addresses
 
     listeners = {address for addresses in bootstrap.all_gather(listen) for address in addresses}
@@ -83,9 +83,3 @@ def _new_threads_do_not_preempt() -> Iterator[None]:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
-
-
-def _require_descriptors(count: int) -> None:
-    with contextlib.ExitStack() as files:
-        for _ in range(count):
-            files.enter_context(open(os.devnull, "rb", buffering=0))

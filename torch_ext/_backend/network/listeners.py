@@ -1,5 +1,6 @@
-"""Tells which listening sockets are an engine's. Neither Gloo nor UCX says so itself."""
+"""What both engines need in order to listen."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import TypeVar
@@ -14,8 +15,17 @@ def chosen_interfaces() -> list[str]:
     return [name.strip() for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name.strip()]
 
 
+def require_descriptors(count: int) -> None:
+    with contextlib.ExitStack() as files:
+        for _ in range(count):
+            files.enter_context(open(os.devnull, "rb", buffering=0))
+
+
 def open_listening(create: Callable[[], T], count_listeners: Callable[[T], int]) -> tuple[T, list[str]]:
-    """Returns what `create` made and where that listens. It tries again if another thread began to, too."""
+    """Returns what `create` made and where that listens, which neither Gloo nor UCX tells.
+
+    It tries again if another thread has begun to listen meanwhile.
+    """
     for _ in range(_ATTEMPTS):
         made, addresses = loader.load().call_noting_listeners(create)
         if len(addresses) <= count_listeners(made):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torch_ext._backend.network.listeners import chosen_interfaces, open_listening
+from torch_ext._backend.network.listeners import chosen_interfaces, open_listening, require_descriptors
 from torch_ext._build import loader
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _SONAME = "libucp.so.0"
 _OLDEST_VERSION = (1, 13)
+_OWN_DESCRIPTORS, _LIKELY_PEERS = 16, 64
 # UCX reads these as it loads, and has no other way to keep its hands off the program's signals.
 _WHILE_LOADING = {"UCX_HANDLE_ERRORS": "none", "UCX_DEBUG_SIGNO": "0", "UCX_VFS_ENABLE": "n"}
 _DEFAULTS = {
@@ -57,9 +58,11 @@ def spell(version: tuple[int, ...]) -> str:
     return ".".join(map(str, version))
 
 
-def open_engine() -> tuple["UcxEngine", list[str]]:
+def open_engine(ranks: int) -> tuple["UcxEngine", list[str]]:
     """Returns an engine that is yet to be introduced to its peers, and where it listens."""
     library = find_library()
+    # UCX does not recover from a connection that it has no descriptor to accept.
+    require_descriptors(_OWN_DESCRIPTORS + 2 * min(ranks, _LIKELY_PEERS))
     defaults = {**_DEFAULTS, "NET_DEVICES": ",".join(choose_devices())}
     settings = {name: value for name, value in defaults.items() if f"UCX_{name}" not in os.environ}
     settings["MAX_EAGER_RAILS"] = "1"  # More could change the order of notices.
