@@ -1,19 +1,26 @@
 """Runs seeded random traffic on 2 to 8 ranks and checks every result; then kills ranks at random moments.
 
-python -m tests.soak --operations 1000000 --kills 200
+python -m tests.soak --operations 1000000 --kills 200 --shrinks 200
 """
 
 import argparse
+import functools
+import gc
 import itertools
 import os
 import random
 import signal
+import statistics
 import threading
 import time
 
 import torch
 import torch.distributed as dist
 
+import torch_ext
+from tests.faults.jobs import fresh_store
+from tests.faults.test_leaks import holdings
+from tests.integration.launch import run_as_torchrun
 from tests.ranks import job_folder, run_placed
 
 WORLD_SIZES = range(2, 9)
@@ -25,21 +32,26 @@ class Traffic:
     """One rank's side of a random sequence of operations, which every rank draws alike from the seed."""
 
     def __init__(self, seed, subgroups):
-        self.random = random.Random(seed)
-        self.rank, world = dist.get_rank(), dist.get_world_size()
+        world = dist.get_world_size()
         generator = torch.Generator().manual_seed(seed)
         # Small whole numbers, whose sums are exact in every dtype.
         data = torch.randint(-15, 16, (world, 2 * LONGEST), generator=generator)
         self.tables = [data.to(dtype) for dtype in (torch.float32, torch.bfloat16, torch.int64)]
+        self.regroup(seed, subgroups)
+        self.operations = (
+            *(self.all_reduce, self.reduce, self.reduce_scatter, self.broadcast, self.all_gather),
+            *(self.gather, self.scatter, self.all_to_all, self.ring, self.barrier),
+        )
+
+    def regroup(self, seed, subgroups):
+        """Starts afresh on the default group, which may have shrunk."""
+        self.random = random.Random(seed)
+        self.rank, world = dist.get_rank(), dist.get_world_size()
         self.groups = [(list(range(world)), dist.group.WORLD)]
         for _ in range(subgroups):
             members = sorted(self.random.sample(range(world), self.random.randint(2, world)))
             self.groups.append((members, dist.new_group(members)))
         self.pending = []
-        self.operations = (
-            *(self.all_reduce, self.reduce, self.reduce_scatter, self.broadcast, self.all_gather),
-            *(self.gather, self.scatter, self.all_to_all, self.ring, self.barrier),
-        )
 
     def run(self, steps):
         for step in steps:
@@ -170,19 +182,102 @@ def kill_once(seed, hosts=1):
     return max(delay for rank, delay in enumerate(delays) if rank != victim)
 
 
+def plan_deaths(draw, ranks, kills):
+    """Returns waves of one or two victims. The second one dies in the shrink that follows the first."""
+    victims, waves = draw.sample(range(ranks), kills), []
+    while victims:
+        size = 1 + (draw.random() < 0.4)
+        waves.append(victims[:size])
+        del victims[:size]
+    return waves
+
+
+def die_in(seconds, rank):
+    """The kernel ends the process, at an instant that depends neither on the GIL nor on a system call."""
+    (job_folder() / f"death-{rank}").write_text(repr(time.monotonic() + seconds))
+    signal.setitimer(signal.ITIMER_REAL, seconds + 1e-6)
+
+
+def outlive(waves, seed, rank, shrink_seconds):
+    """Returns the members after each shrink, and the seconds from each death until a group was without it."""
+    members, history, recoveries = list(range(dist.get_world_size())), [], {}
+    traffic, draw = Traffic(seed, subgroups=0), random.Random(seed + rank)
+    for first, *second in waves:
+        while {first, *second}.intersection(members):
+            try:
+                traffic.regroup(seed + len(history), subgroups=2 * (first in members))
+                dist.barrier()
+                if rank == first:
+                    die_in(draw.uniform(0, 0.1), rank)
+                traffic.run(itertools.count())
+            except dist.DistBackendError as error:
+                failed = {members[other] for other in torch_ext.group_info().failed_ranks}
+                assert failed and failed <= {first, *second}, (failed, str(error))
+            if rank in second and first in members:
+                die_in(draw.uniform(0, shrink_seconds), rank)
+            before, members = members, [members[other] for other in torch_ext.shrink()]
+            history.append(members)
+            for lost in set(before) - set(members):
+                recoveries[lost] = time.monotonic() - float((job_folder() / f"death-{lost}").read_text())
+    traffic.regroup(seed, subgroups=0)
+    traffic.run(range(20))
+    return history, recoveries
+
+
+def shrink_repeatedly(seed, kills, hosts=1):
+    """Kills that many ranks of one job. Returns for each kill the seconds until all survivors had gone on."""
+    draw = random.Random(seed)
+    ranks = draw.randint(kills + 1, WORLD_SIZES[-1])
+    waves, over_tcp = plan_deaths(draw, ranks, kills), draw.random() < 0.5
+    victims = [victim for wave in waves for victim in wave]
+
+    def body(rank):
+        gc.freeze()  # Or each collection would walk all of torch.
+        store = next(dist.rendezvous("env://"))[0] if over_tcp else fresh_store("job")
+        join = functools.partial(dist.init_process_group, "myext", store=store, rank=rank, world_size=ranks)
+        join()
+        start = time.monotonic()
+        torch_ext.shrink()  # Shows how long one takes, and makes what a process keeps for good.
+        shrink_seconds = time.monotonic() - start
+        dist.destroy_process_group()
+        before = holdings()[0]
+        join()
+        outcome = outlive(waves, seed, rank, shrink_seconds)
+        dist.destroy_process_group()
+        assert holdings()[0] == before, (holdings()[0], before)
+        return outcome
+
+    def environment(rank):
+        return {"MYEXT_HOST_ID": deal(ranks, hosts)[rank]}
+
+    outcomes = run_as_torchrun(body, ranks, env=environment, casualties=victims, timeout=60)
+    histories, recoveries = zip(*filter(None, outcomes), strict=True)
+    assert all(history == histories[0] for history in histories), histories
+    assert histories[0][-1] == sorted(set(range(ranks)) - set(victims))
+    return [max(recovery[victim] for recovery in recoveries) for victim in victims]
+
+
+def report(delays, what):
+    if delays:
+        median, worst = statistics.median(delays), max(delays)
+        print(f"{len(delays)} kills: all had {what} after {median:.2f} s (median), {worst:.2f} s (worst)")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--operations", type=int, default=1_000_000)
     parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--shrinks", type=int, default=200, help="kills after which the survivors go on")
     parser.add_argument("--hosts", type=int, default=1, help="deal the ranks onto this many pretend hosts")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    soak(options.operations, options.seed, options.hosts)
-    if delays := sorted(kill_once(options.seed + kill, options.hosts) for kill in range(options.kills)):
-        median = delays[len(delays) // 2]
-        print(
-            f"{len(delays)} kills: all had raised after {median:.2f} s (median), {delays[-1]:.2f} s (worst)"
-        )
+    if options.operations:
+        soak(options.operations, options.seed, options.hosts)
+    report([kill_once(options.seed + kill, options.hosts) for kill in range(options.kills)], "raised")
+    recoveries = []
+    while left := options.shrinks - len(recoveries):
+        recoveries += shrink_repeatedly(options.seed + len(recoveries), min(left, 5), options.hosts)
+    report(recoveries, "shrunk")
 
 
 if __name__ == "__main__":

@@ -8,17 +8,21 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from torch_ext._compat import plugins
 
 BACKEND_NAME = "myext"
 
+ready_backend: ContextVar[Any] = ContextVar("ready_backend", default=None)
+"""What the ranks of a shrink have already set up for the group that torch is making."""
+
 
 def _create_backend(options: Any, backend_options: Any) -> Any:
     from torch_ext._backend.creator import create_backend
 
-    return create_backend(options, backend_options)
+    return ready_backend.get() or create_backend(options, backend_options)
 
 
 def _make_group(backend: str, make: Callable[[str], Any], is_first_rank: bool) -> Any:

@@ -254,6 +254,11 @@ c10::intrusive_ptr<c10d::Backend> Backend::merge(const c10::intrusive_ptr<c10d::
   return merged;
 }
 
+c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& excluded, int flags,
+                                                  const c10::intrusive_ptr<c10d::Backend::Options>& options) {
+  return Interpreter::instance->shrink_group(membership_.token, excluded, flags, options);
+}
+
 void Backend::eagerConnectSingleDevice(at::Device device) {
   translating_errors([&] { communicator()->connect_gpu(device); });
 }

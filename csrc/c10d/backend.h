@@ -38,6 +38,14 @@ class Backend final : public c10d::Backend {
   const Aliases& aliases() const { return aliases_; }
   void set_aliases(const Aliases& aliases) { aliases_ = aliases; }
 
+  // What the members have told each other in the set-up, for a later shrink. Set it before the first call.
+  struct Membership {
+    std::string token;                   // No other group has the same.
+    std::vector<std::string> lifelines;  // By rank, or none.
+  };
+  Membership& membership() { return membership_; }
+  const c10::intrusive_ptr<c10d::Backend::Options>& nccl_options() const { return nccl_options_; }
+
   // torch 2.14 renames five of these, and forwards the new names to the old.
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -84,6 +92,10 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
                                           const c10::intrusive_ptr<c10d::Backend::Options>& options,
                                           const int& rank, const int& size) override;
+  bool supportsShrinking() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> shrink(
+      const std::vector<int64_t>& excluded, int flags,
+      const c10::intrusive_ptr<c10d::Backend::Options>& options) override;
   void eagerConnectSingleDevice(at::Device device) override;
 
   // NOLINTNEXTLINE(readability-const-return-type): c10d's signature.
@@ -126,6 +138,7 @@ class Backend final : public c10d::Backend {
   const os::ForkDetector process_;
   const c10::intrusive_ptr<c10d::Backend::Options> nccl_options_;
   Aliases aliases_{kName, kName};
+  Membership membership_;
   std::atomic<uint64_t> calls_{0};
   mutable std::mutex mutex_;
   std::shared_ptr<Communicator> communicator_;

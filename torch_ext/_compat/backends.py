@@ -10,6 +10,11 @@ Options = torch._C._distributed_c10d.Backend.Options
 Gloo: Any = getattr(dist, "ProcessGroupGloo", None)  # torch's stubs lack most of it.
 
 
+def timeout_of(options: Any) -> timedelta:
+    timeout: timedelta = options._timeout
+    return timeout
+
+
 def set_timeout(options: Any, timeout: timedelta) -> None:
     options._timeout = timeout
 

@@ -1,7 +1,7 @@
 """torch's table of process groups, and what a group keeps to itself."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -29,6 +29,22 @@ def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:
 
 def backends_of(group: dist.ProcessGroup) -> list[Any]:
     return [backend_for(group, device) for device in group._device_types]
+
+
+def serve_with(group: dist.ProcessGroup, backend: Any, devices: Iterable[str]) -> None:
+    """Makes a plug-in's backend the group's own on these device types."""
+    custom = dist.ProcessGroup.BackendType.CUSTOM
+    for device in devices:
+        group._register_backend(torch.device(device), custom, backend)
+    group._set_default_backend(custom)
+
+
+def root_store(group: dist.ProcessGroup) -> dist.Store:
+    """The store behind all prefixes."""
+    store = c10d._world.pg_map[group][1]
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def start_coalescing(group: dist.ProcessGroup, device: torch.device) -> None:

@@ -1,0 +1,119 @@
+"""Whatever happens during a shrink, at most one group comes of it."""
+
+import itertools
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+
+import torch_ext
+from tests.faults.jobs import await_marks, error_of, fresh_store, mark
+from tests.ranks import run_placed
+from tests.survival.tools import check_members, kill_self, lose, shrink_until
+from torch_ext._backend import creator
+from torch_ext._backend.bootstrap.channel import BootstrapChannel
+from torch_ext._survival.roll_call import Answer, RollCall
+from torch_ext._survival.stores import FolderStore, Registers
+
+
+def interrupt(owner, name, call, action):
+    """Runs `action` in place of the start of the method's `call`th call from now."""
+    original, calls = getattr(owner, name), itertools.count(1)
+
+    def interrupted(*arguments, **options):
+        if next(calls) == call:
+            action()
+        return original(*arguments, **options)
+
+    setattr(owner, name, interrupted)
+
+
+POINTS = {
+    "before its answer": (RollCall, "answer", 1),
+    "after its answer": (RollCall, "complete", 1),
+    "in the set-up": (BootstrapChannel, "all_gather", 2),
+    "with the group connected": (creator, "_assemble", 1),
+    "before its vote": (RollCall, "answer", 2),
+    "after its vote": (RollCall, "complete", 2),
+}
+
+
+@pytest.mark.parametrize("point", POINTS)
+@pytest.mark.parametrize(("placement", "second"), [("aaaa", 0), ("aabc", 3)])
+def test_another_rank_may_die_at_any_point(point, placement, second):
+    def body(rank):
+        lose([1], rank)
+        if rank == second:
+            interrupt(*POINTS[point], kill_self)
+        shrink_until(sorted({0, 2, 3} - {second}), rank, 4)
+
+    run_placed(body, placement, casualties=[1, second])
+
+
+@pytest.mark.parametrize("point", ["in the set-up", "before its vote"])
+def test_a_rank_that_stalls_in_a_shrink_is_dropped(point):
+    def body(rank):
+        dist.barrier()
+        if rank == 0:
+            interrupt(*POINTS[point], lambda: await_marks("shrunk"))
+            assert "the others have dropped rank 0" in error_of(torch_ext.shrink)
+            return
+        assert torch_ext.shrink(timeout=timedelta(seconds=1)) == [1, 2]
+        check_members([1, 2], rank)
+        mark("shrunk")
+
+    run_placed(body, "aaa")
+
+
+def test_an_earlier_job_on_the_same_store_leaves_no_trace():
+    def body(rank):
+        store = fresh_store("kept")
+        for excluded in (0, 1):
+            dist.init_process_group("myext", store=store, rank=rank, world_size=2)
+            dist.barrier()
+            if rank != excluded:
+                assert dist.shrink_group([excluded]).size() == 1
+            dist.destroy_process_group()
+
+    run_placed(body, "aa", backend=None)
+
+
+@pytest.mark.parametrize("kind", ["hash", "file"])
+def test_all_read_the_same_roll_call_however_wrong_their_suspicions(kind, tmp_path):
+    store = dist.HashStore() if kind == "hash" else dist.FileStore(str(tmp_path / "store"), -1)
+    ranks, outcomes = range(6), set()
+
+    def take_part(seed, rank, start):
+        draw = random.Random(f"{seed} {rank}")
+        roll = RollCall(Registers(store, f"job {seed}", seconds=60), 0, ranks)
+        start.wait()
+        time.sleep(draw.uniform(0, 0.003))
+        while rank == seed % len(ranks) and not roll.is_unready(rank):  # This one surely comes too late.
+            time.sleep(0.001)
+        accepted = roll.answer(rank, Answer(False, 1, []))
+        present = roll.complete(rank, 60, lambda awaited: {draw.choice(awaited)}, lambda _: None)
+        assert accepted == (rank in present)
+        return tuple(present)
+
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        for seed in range(20):
+            start = threading.Barrier(len(ranks))
+            (outcome,) = set(pool.map(take_part, itertools.repeat(seed), ranks, itertools.repeat(start)))
+            outcomes.add(outcome)
+    assert len(outcomes) > 1
+
+
+def test_a_folder_store_keeps_the_first_value_and_times_out(tmp_path):
+    folder = FolderStore(tmp_path / "keys")
+    store = dist.PrefixStore("a/b", folder)
+    assert [store.compare_set("key", "", value) for value in ("first", "second")] == [b"first"] * 2
+    store.set("key", "third")
+    assert store.get("key") == b"third"
+    assert not store.check(["key", "other"])
+    with pytest.raises(dist.DistStoreError, match="did not appear"):
+        store.wait(["other"], timedelta(milliseconds=10))
+    assert len(list((tmp_path / "keys").iterdir())) == 1

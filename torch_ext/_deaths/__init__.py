@@ -1,0 +1,1 @@
+"""What this process knows of the deaths of other ranks."""

@@ -1,0 +1,119 @@
+"""The store as the arbiter of a shrink, during which any rank may die or stop, also the store's own."""
+
+import hashlib
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+class StoreLost(Exception):
+    """The store has failed, or does not answer."""
+
+
+class Registers:
+    """Keys that are written once."""
+
+    def __init__(self, root: dist.Store, token: str, seconds: float) -> None:
+        self.store = dist.PrefixStore(f"myext/{token}", _safe_from_deaths(root))
+        self._seconds = seconds
+
+    def write_once(self, key: str, value: str) -> str:
+        """Returns the value that came first."""
+        return self._ask(lambda: self.store.compare_set(key, "", value)).decode()
+
+    def are_written(self, keys: list[str]) -> bool:
+        return self._ask(lambda: self.store.check(keys))
+
+    def read(self, keys: list[str]) -> list[str]:
+        return [value.decode() for value in self._ask(lambda: self.store.multi_get(keys))]
+
+    def _ask(self, request: Callable[[], T]) -> T:
+        """A TCPStore waits for ever for a server that is stopped, and ignores Ctrl-C meanwhile."""
+        reply: futures.Future[T] = futures.Future()
+
+        def ask() -> None:
+            try:
+                reply.set_result(request())
+            except Exception as error:
+                reply.set_exception(error)
+
+        # An executor's thread would hold up the interpreter's exit.
+        threading.Thread(target=ask, name="myext-store", daemon=True).start()
+        # A process that was stopped finds its time used up, and the reply not yet read.
+        if not any(futures.wait([reply], seconds).done for seconds in (self._seconds, 1)):
+            raise StoreLost(f"it did not answer within the timeout of {self._seconds:g} s")
+        if error := reply.exception():
+            raise StoreLost(str(error).partition("\n")[0]) from error
+        return reply.result()
+
+
+def _safe_from_deaths(root: dist.Store) -> dist.Store:
+    return _folder_beside(root.path) if isinstance(root, dist.FileStore) else root  # type: ignore[attr-defined]
+
+
+@cache  # torch does not keep the Python half of a store alive.
+def _folder_beside(path: str) -> "FolderStore":
+    return FolderStore(Path(f"{path}.myext").absolute())
+
+
+class FolderStore(dist.Store):
+    """A file for each key, which appears whole or not at all.
+
+    It stands in for a FileStore, which takes a lock and appends a record in four writes. A rank that is
+    killed between them leaves a file on which all others hang, and one that is stopped keeps the lock.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._draft(value).replace(self._file(key))
+
+    def compare_set(self, key: str, expected_value: str | bytes, desired_value: str | bytes) -> bytes:
+        if expected_value:
+            raise NotImplementedError("myext: this store can only compare with an absent key")
+        draft = self._draft(desired_value)
+        try:
+            os.link(draft, self._file(key))
+        except FileExistsError:
+            pass
+        finally:
+            draft.unlink()
+        return self.get(key)
+
+    def check(self, keys: list[str]) -> bool:
+        self._folder.mkdir(exist_ok=True)
+        os.close(os.open(self._folder, os.O_RDONLY))  # NFS then forgets which files were missing.
+        return all(self._file(key).exists() for key in keys)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        start, seconds = time.monotonic(), (timeout or self.timeout).total_seconds()
+        while not self.check(keys):
+            if (waited := time.monotonic() - start) > seconds:
+                raise dist.DistStoreError(f"myext: {keys} did not appear in {self._folder} in {seconds:g} s")
+            time.sleep(min(waited / 8 + 2e-4, 0.05))
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._file(key).read_bytes()
+
+    def _file(self, key: str) -> Path:
+        return self._folder / hashlib.sha256(key.encode()).hexdigest()
+
+    def _draft(self, value: str | bytes) -> Path:
+        self._folder.mkdir(exist_ok=True)
+        draft = self._folder / f"draft-{secrets.token_hex(16)}"
+        draft.write_bytes(value.encode() if isinstance(value, str) else value)
+        return draft

@@ -1,0 +1,26 @@
+"""myext as the process group between the replicas of torchft, which this module needs installed."""
+
+import torch.distributed as dist
+from torchft.process_group import ProcessGroupWrapper
+
+from torch_ext._backend.creator import merge_groups
+from torch_ext._backend.device import disclaim_absent_gpus
+from torch_ext._compat import groups
+from torch_ext._register import BACKEND_NAME, register
+
+__all__ = ["ProcessGroupMyext"]
+
+
+class ProcessGroupMyext(ProcessGroupWrapper):
+    """Takes the place of ``torchft.ProcessGroupGloo`` or ``ProcessGroupNCCL``, and the same `timeout`."""
+
+    def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> dist.ProcessGroup:
+        register()
+        disclaim_absent_gpus(BACKEND_NAME)
+        backend = merge_groups(store, f"torchft quorum {self._quorum_id}", rank, world_size, self._timeout)
+        group = dist.ProcessGroup(store, rank, world_size)
+        groups.serve_with(group, backend, dist.Backend.backend_capability[BACKEND_NAME])
+        return group
+
+    def getBackendName(self) -> str:
+        return "torchft-myext"
