@@ -12,10 +12,12 @@ import torch.distributed as dist
 
 import torch_ext
 from tests.faults.jobs import await_marks, error_of, fresh_store, mark
+from tests.hosts.namespaces import linked_namespaces
 from tests.ranks import run_placed
 from tests.survival.tools import check_members, kill_self, lose, shrink_until
 from torch_ext._backend import creator
 from torch_ext._backend.bootstrap.channel import BootstrapChannel
+from torch_ext._survival.agreement import one_side_of_a_cut
 from torch_ext._survival.roll_call import Answer, RollCall
 from torch_ext._survival.stores import FolderStore, Registers
 
@@ -69,6 +71,43 @@ def test_a_rank_that_stalls_in_a_shrink_is_dropped(point):
     run_placed(body, "aaa")
 
 
+def test_only_the_larger_side_of_a_cut_goes_on_although_both_reach_the_store():
+    def body(rank):
+        dist.barrier()
+        mark(rank)
+        if rank == 0:
+            await_marks(1, 2)
+            link.cut()
+            mark("cut")
+        await_marks("cut")
+        dist.group.WORLD.set_timeout(timedelta(seconds=1))
+        error_of(dist.barrier)
+        if rank == 0:
+            assert "the others have dropped rank 0" in error_of(torch_ext.shrink, timeout=patience)
+        else:
+            assert torch_ext.shrink(timeout=patience) == [1, 2]
+            check_members([1, 2], rank)
+
+    patience = timedelta(seconds=20)
+    with linked_namespaces() as link:
+        link.run(body, "abb")
+
+
+@pytest.mark.parametrize(
+    ("unreachable", "side"),
+    [
+        ([[], [], []], [0, 1, 2]),
+        ([[1, 2], [0], [0]], [1, 2]),
+        ([[2, 3], [2, 3], [0, 1], [0, 1]], [0, 1]),
+        ([[], [], [0, 1]], [0, 1]),
+        ([[1, 2], [0, 2], [0, 1]], [0]),
+    ],
+)
+def test_the_side_that_goes_on_is_connected(unreachable, side):
+    answers = {rank: Answer(False, 1, [], others) for rank, others in enumerate(unreachable)}
+    assert list(one_side_of_a_cut(answers)) == side
+
+
 def test_an_earlier_job_on_the_same_store_leaves_no_trace():
     def body(rank):
         store = fresh_store("kept")
@@ -94,7 +133,7 @@ def test_all_read_the_same_roll_call_however_wrong_their_suspicions(kind, tmp_pa
         time.sleep(draw.uniform(0, 0.003))
         while rank == seed % len(ranks) and not roll.is_unready(rank):  # This one surely comes too late.
             time.sleep(0.001)
-        accepted = roll.answer(rank, Answer(False, 1, []))
+        accepted = roll.answer(rank, Answer(False, 1, [], []))
         present = roll.complete(rank, 60, lambda awaited: {draw.choice(awaited)}, lambda _: None)
         assert accepted == (rank in present)
         return tuple(present)

@@ -1,6 +1,5 @@
 """`torch_ext.shrink` makes the survivors the default group."""
 
-import gc
 import os
 import signal
 import sys
@@ -17,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import torch_ext
 from tests.faults.jobs import await_marks, backend_of, error_of, gather_pids, init_over_tcp, mark, stop
 from tests.jobs import run_fresh
-from tests.placements import ROUTES, placed
+from tests.placements import NCCL, ROUTES, placed
 from tests.ranks import RankExit, init_group, run_placed, run_ranks
 from tests.survival.tools import check_members, kill_self, lose
 
@@ -231,22 +230,23 @@ def test_ddp_and_fsdp_train_on_the_survivors(backend, replace):
         return module.weight.grad
 
     def body(rank):
-        gc.disable()  # The old wrapper must let go of the module without it.
         init_group(rank, 3, backend, timeout=600)
         name = dist.group.WORLD.name()
         module = torch.nn.Linear(4, 2)
-        model = DistributedDataParallel(module)
+        old = DistributedDataParallel(module)
+        for _ in range(3):
+            gradient(old, module, rank)
+        lose([1], rank)  # The next backward pass thus ends half way, with `old` still awaiting gradients.
         with pytest.raises(RuntimeError, match="rank 1 died"):
-            for step in range(1000):
-                if (rank, step) == (1, 3):
-                    kill_self()
-                gradient(model, module, rank)
+            gradient(old, module, rank)
         torch_ext.shrink()
         assert (dist.get_backend(), dist.group.WORLD.name()) == (backend, name)
         assert torch_ext.group_info().replaces == (("gloo",) if replace else ())
         model = DistributedDataParallel(module)
         for _ in range(3):
             assert torch.equal(gradient(model, module, rank), torch.ones(2, 4))
+        with pytest.raises(RuntimeError, match="rank 1 died"):
+            gradient(old, module, rank)
         sharded = fully_shard(torch.nn.Linear(4, 2), mesh=init_device_mesh("cpu", (2,)))
         assert torch.equal(gradient(sharded, sharded, rank).full_tensor(), torch.ones(2, 4))
 
@@ -267,3 +267,14 @@ def test_every_gpu_route_goes_on(placement):
     # The route is chosen anew, and the survivors of the mixed placement have a GPU each.
     route = "nccl" if placement.route == "host" else placement.route
     assert run_fresh(placement, body, casualties=[0]) == [None, route, route]
+
+
+def test_a_bound_device_stays_bound_and_connected():
+    def body(member):
+        member.init(device_id=member.device)
+        lose([1], member.rank)
+        torch_ext.shrink()
+        assert (dist.group.WORLD.bound_device_id, torch_ext.group_info().gpu_route) == (member.device, "nccl")
+        check_members([0, 2], member.rank, member.device, dist.new_group())
+
+    run_fresh(NCCL, body, casualties=[1])

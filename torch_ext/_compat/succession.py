@@ -1,6 +1,7 @@
 """Puts a shrunk group in the place of the old one in torch's table."""
 
 import functools
+import gc
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -22,6 +23,7 @@ def replace_default_group(successor: Any, prefix: str, timeout: timedelta) -> No
     store = dist.PrefixStore(prefix, groups.root_store(old))
     for group in list(c10d._world.pg_map):
         group.abort()  # Their pending work may need the dead.
+    _disarm_reducers()
     dist.destroy_process_group()
     hook = sys.excepthook  # torch would add a second "[rank]" to each line of a traceback.
     try:
@@ -32,6 +34,16 @@ def replace_default_group(successor: Any, prefix: str, timeout: timedelta) -> No
         sys.excepthook = hook
     if device:  # Given to torch, it would connect the ranks again, and could fail after they have agreed.
         groups.default_group().bound_device_id = device
+
+
+def _disarm_reducers() -> None:
+    """A DDP whose backward pass has failed still awaits gradients, and would raise at those of its successor.
+
+    Any reference keeps it alive, such as a saved exception, and nothing but the heap lists it.
+    """
+    for attributes in gc.get_referrers(*c10d._world.pg_map):
+        if type(attributes) is dict and isinstance(reducer := attributes.get("reducer"), dist.Reducer):
+            reducer._reset_state()
 
 
 @functools.cache
@@ -52,6 +64,8 @@ def complete_shrunk_groups_of(find_backend: Callable[[dist.ProcessGroup], Any]) 
         served = {
             device: asked for device, asked in relabel.backend_by_device(name).items() if asked in aliases
         }
+        if old is dist.group.WORLD:
+            _disarm_reducers()
         group = finalize(group_info, excluded, successor)
         kept = [member for rank, member in enumerate(members) if rank not in excluded]
         c10d._world.pg_group_ranks[group] = {member: rank for rank, member in enumerate(kept)}

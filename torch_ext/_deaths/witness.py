@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # A failure travels between ranks as its text, and is often all that another host hears of a death.
 _NAMES_THE_DEAD = re.compile(r"myext: ranks? (\d+(?:, \d+)*)(?: on host .*)? died, and ")
+_PROBES_OF_A_SILENT_HOST = 5  # A packet may be lost.
 
 
 class Witness:
@@ -47,6 +48,13 @@ class Witness:
         exists = self._probe(dead.union(ranks[:1]))
         left = {rank for rank, died in self._departures().items() if not died}
         return {rank for rank in ranks if rank in left or not exists.get(rank, rank not in dead)}
+
+    def unreachable(self, ranks: Iterable[int]) -> list[int]:
+        """Those of `ranks` whose hosts do not answer."""
+        silent = {rank for rank in ranks if self._lifelines.get(self.global_ranks[rank])}
+        for _ in range(_PROBES_OF_A_SILENT_HOST):
+            silent -= self._probe(silent).keys()
+        return sorted(silent)
 
     def failed_ranks(self) -> tuple[int, ...]:
         """In global ranks. The failure names one death, but a host's ranks tend to die together."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from torch_ext._backend import creator
+from torch_ext._backend import creator, launcher
 from torch_ext._backend.bootstrap.channel import GroupSpec, spell
 from torch_ext._compat import backends, groups
 from torch_ext._survival.roll_call import Answer, RollCall
@@ -52,6 +52,19 @@ class _Progress:
 _unfinished: dict[str, _Progress] = {}
 
 
+def one_side_of_a_cut(answers: dict[int, Answer]) -> dict[int, Answer]:
+    """The ranks that all reach each other. Those that reach the most come first, and then the lowest."""
+    apart = {rank: set(answer.unreachable) for rank, answer in answers.items()}
+    for rank, answer in answers.items():
+        for other in answer.unreachable:
+            apart[other].add(rank)
+    side: set[int] = set()
+    for rank in sorted(answers, key=lambda rank: len(apart[rank])):
+        if apart[rank].isdisjoint(side):
+            side.add(rank)
+    return {rank: answer for rank, answer in answers.items() if rank in side}
+
+
 class Agreement:
     """One rank's part. The old group must stay open meanwhile: through it the others see this rank live."""
 
@@ -79,22 +92,22 @@ class Agreement:
                 "rank 0 and ends with it. torchrun's store and a file:// store outlive every rank."
             ) from error
         del _unfinished[self._backend._token()]
+        if self._is_default:
+            launcher.report_shrink()
         return successor, self._progress.members
 
     def _settle(self) -> "Backend":
         progress, attempts, cause = self._progress, 0, None
         while True:
-            answers = self._call_the_roll()
-            nobody_lost = len(answers) == len(progress.members)
-            if nobody_lost and all(answer.ready for answer in answers.values()):
-                assert progress.candidate
-                return progress.candidate
-            discarded = progress.candidate
-            progress.members, progress.round, progress.candidate = list(answers), progress.round + 1, None
-            if discarded:
-                discarded.abort()
+            answers = self._call_the_roll(self._witness.unreachable(progress.members) if cause else [])
+            if len(answers) == len(progress.members):
+                if all(answer.ready for answer in answers.values()):
+                    assert progress.candidate
+                    return progress.candidate
+                answers = one_side_of_a_cut(answers)
+            attempts = attempts + 1 if len(answers) == len(progress.members) else 1
+            self._advance(list(answers))
             self._check_terms(answers)
-            attempts = attempts + 1 if nobody_lost else 1
             if attempts > _MOST_ATTEMPTS:
                 unready = [rank for rank, answer in answers.items() if not answer.ready]
                 raise self._error(str(cause or f"the set-up failed on {self._spell(unready)}")) from cause
@@ -103,19 +116,25 @@ class Agreement:
             except (RuntimeError, OSError) as error:
                 cause = error
 
-    def _call_the_roll(self) -> dict[int, Answer]:
-        request, roll = self._request, self._roll()
-        answer = Answer(self._progress.candidate is not None, request.min_ranks, list(request.excluded))
-        if not roll.answer(self._rank, answer):
-            if self._progress.candidate:
-                self._progress.candidate.abort()
-                self._progress.candidate = None
-            raise self._error(
-                f"the others have dropped {self._spell([self._rank])}, which was excluded or did not answer "
-                "in time. This process is no longer part of the job"
-            )
+    def _call_the_roll(self, unreachable: list[int]) -> dict[int, Answer]:
+        request, roll, is_ready = self._request, self._roll(), self._progress.candidate is not None
+        answer = Answer(is_ready, request.min_ranks, list(request.excluded), unreachable)
+        if self._rank not in roll.ranks or not roll.answer(self._rank, answer):
+            self._advance([])
         roll.strike_off(set(request.excluded).intersection(roll.ranks))
         return roll.complete(self._rank, self._seconds, self._witness.gone, request.while_waiting)
+
+    def _advance(self, members: list[int]) -> None:
+        """Ends a round that has not committed. Raises if this rank has no part in the next."""
+        progress, discarded = self._progress, self._progress.candidate
+        progress.members, progress.round, progress.candidate = members, progress.round + 1, None
+        if discarded:
+            discarded.abort()
+        if self._rank not in members:
+            raise self._error(
+                f"the others have dropped {self._spell([self._rank])}, which was excluded, cut off or too "
+                "late. This process is no longer part of the job"
+            )
 
     def _check_terms(self, answers: dict[int, Answer]) -> None:
         """It reads only the answers, so all ranks raise or none does."""

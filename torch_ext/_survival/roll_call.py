@@ -23,6 +23,8 @@ class Answer:
     """Whether the rank holds the new group that the previous round called for."""
     min_ranks: int
     excluded: list[int]
+    unreachable: list[int]
+    """After a set-up that has failed on this rank: the members that the network does not let it reach."""
 
 
 class RollCall:

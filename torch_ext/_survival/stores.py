@@ -98,8 +98,8 @@ class FolderStore(dist.Store):
         os.close(os.open(self._folder, os.O_RDONLY))  # NFS then forgets which files were missing.
         return all(self._file(key).exists() for key in keys)
 
-    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        start, seconds = time.monotonic(), (timeout or self.timeout).total_seconds()
+    def wait(self, keys: list[str], timeout: timedelta = timedelta(minutes=5)) -> None:
+        start, seconds = time.monotonic(), timeout.total_seconds()
         while not self.check(keys):
             if (waited := time.monotonic() - start) > seconds:
                 raise dist.DistStoreError(f"myext: {keys} did not appear in {self._folder} in {seconds:g} s")

@@ -6,7 +6,6 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from torch_ext._backend import launcher
 from torch_ext._backend.bootstrap.channel import spell
 from torch_ext._compat import backends, groups, succession
 from torch_ext._register import ready_backend
@@ -48,7 +47,6 @@ def shrink(*, min_ranks: int = 1, timeout: timedelta | None = None) -> list[int]
         )
     finally:
         ready_backend.reset(token)
-    launcher.report_shrink()
     return members
 
 
