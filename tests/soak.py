@@ -199,9 +199,9 @@ def die_in(seconds, rank):
 
 
 def outlive(waves, seed, rank, shrink_seconds):
-    """Returns the members after each shrink, and the seconds from each death until a group was without it."""
+    """Returns the members after each shrink, and for each death what `shrink_repeatedly` does."""
     members, history, recoveries = list(range(dist.get_world_size())), [], {}
-    traffic, draw = Traffic(seed, subgroups=0), random.Random(seed + rank)
+    traffic, draw, shrinks = Traffic(seed, subgroups=0), random.Random(seed + rank), []
     for first, *second in waves:
         while {first, *second}.intersection(members):
             try:
@@ -215,17 +215,23 @@ def outlive(waves, seed, rank, shrink_seconds):
                 assert failed and failed <= {first, *second}, (failed, str(error))
             if rank in second and first in members:
                 die_in(draw.uniform(0, shrink_seconds), rank)
-            before, members = members, [members[other] for other in torch_ext.shrink()]
+            before, start = members, time.monotonic()
+            members = [members[other] for other in torch_ext.shrink()]
+            shrinks.append((start, time.monotonic()))
             history.append(members)
             for lost in set(before) - set(members):
-                recoveries[lost] = time.monotonic() - float((job_folder() / f"death-{lost}").read_text())
+                death = float((job_folder() / f"death-{lost}").read_text())
+                recoveries[lost] = shrinks[-1][1] - death, any(begin < death < end for begin, end in shrinks)
     traffic.regroup(seed, subgroups=0)
     traffic.run(range(20))
     return history, recoveries
 
 
 def shrink_repeatedly(seed, kills, hosts=1):
-    """Kills that many ranks of one job. Returns for each kill the seconds until all survivors had gone on."""
+    """Kills that many ranks of one job.
+
+    Returns for each the seconds until the last survivor had gone on, and whether it died in a shrink.
+    """
     draw = random.Random(seed)
     ranks = draw.randint(kills + 1, WORLD_SIZES[-1])
     waves, over_tcp = plan_deaths(draw, ranks, kills), draw.random() < 0.5
@@ -277,7 +283,9 @@ def main():
     recoveries = []
     while left := options.shrinks - len(recoveries):
         recoveries += shrink_repeatedly(options.seed + len(recoveries), min(left, 5), options.hosts)
-    report(recoveries, "shrunk")
+    report([seconds for seconds, _ in recoveries], "shrunk")
+    if recoveries:
+        print(f"{sum(in_shrink for _, in_shrink in recoveries)} of those kills came during a shrink")
 
 
 if __name__ == "__main__":

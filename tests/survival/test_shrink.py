@@ -104,46 +104,48 @@ def test_a_forked_child_does_not_answer_for_its_dead_parent():
     run_placed(body, "abc", casualties=[1, 2])
 
 
+def stop_rank_0(rank):
+    """Returns its process id. Rank 0 is stopped outside any collective."""
+    pid, ranks = gather_pids()[0], range(dist.get_world_size())
+    mark(rank)
+    await_marks(*ranks)
+    if rank:
+        stop(pid)
+    return pid
+
+
 @pytest.mark.parametrize("placement", ["aaa", "abb"])
 def test_a_stopped_rank_is_dropped_and_raises_when_it_comes_back(placement):
     def body(rank):
-        pids = gather_pids()
+        stopped = stop_rank_0(rank)
         if rank == 0:
-            mark("idle")
             await_marks("shrunk")
             error_of(dist.barrier)
             for _ in range(2):
                 assert "the others have dropped rank 0" in error_of(torch_ext.shrink, timeout=SHORT)
             return
-        await_marks("idle")
-        stop(pids[0])
-        mark(rank)
-        await_marks(1, 2)
         assert torch_ext.group_info().failed_ranks == ()
         assert torch_ext.shrink(timeout=2 * SHORT) == [1, 2]
         check_members([1, 2], rank)
         mark("shrunk")
-        os.kill(pids[0], signal.SIGCONT)
+        os.kill(stopped, signal.SIGCONT)
 
     run_placed(body, placement)
 
 
 def test_a_stopped_rank_that_comes_back_in_time_does_not_drop_those_who_hung_up():
     def body(rank):
-        pids = gather_pids()
+        stopped = stop_rank_0(rank)
         if rank == 0:
-            mark("idle")
             await_marks("hung up")
             error_of(dist.barrier)
             mark("back")
         else:
-            await_marks("idle")
-            stop(pids[0])
             dist.group.WORLD.set_timeout(SHORT / 10)
             error_of(dist.barrier)
             time.sleep(0.6)
             mark("hung up")
-            os.kill(pids[0], signal.SIGCONT)
+            os.kill(stopped, signal.SIGCONT)
             await_marks("back")
             time.sleep(0.2)
         assert torch_ext.shrink(timeout=60 * SHORT) == [0, 1]

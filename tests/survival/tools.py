@@ -17,9 +17,11 @@ def kill_self():
 def lose(victims, rank, device="cpu"):
     """The victims die, and the others return once the default group has failed."""
     with pytest.raises(dist.DistBackendError):
-        dist.barrier()
-        if rank in victims:
-            kill_self()
+        try:
+            dist.barrier()
+        finally:  # Another victim may have been quicker.
+            if rank in victims:
+                kill_self()
         while True:
             tensor = torch.ones(4, device=device)
             dist.all_reduce(tensor)

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from torch_ext._backend import creator, launcher
+from torch_ext._backend import launcher
 from torch_ext._backend.bootstrap.channel import GroupSpec, spell
+from torch_ext._backend.creator import _create
 from torch_ext._compat import backends, groups
 from torch_ext._survival.roll_call import Answer, RollCall
 from torch_ext._survival.stores import Registers, StoreLost
@@ -171,7 +172,7 @@ class Agreement:
             timeout=self._group_timeout,
             absence=absence,
         )
-        candidate = creator._create(spec, self._request.nccl_options or old._nccl_options())
+        candidate = _create(spec, self._request.nccl_options or old._nccl_options())
         candidate._aliases = old._aliases
         if device := self._group.bound_device_id:
             candidate.eager_connect_single_device(device)
