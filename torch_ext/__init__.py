@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # The redundant aliases mark these as public.
     from torch_ext._register import register as register
+    from torch_ext._survival import shrink as shrink
     from torch_ext.analysis import Collective as Collective
     from torch_ext.analysis import Report as Report
     from torch_ext.analysis import analyze as analyze
@@ -30,6 +31,7 @@ _MODULE_OF = {
     "group_info": "inspection",
     "new_subgroups": "subgroups",
     "register": "_register",
+    "shrink": "_survival",
     "trace_options": "tracing",
 }
 __all__ = sorted(_MODULE_OF)

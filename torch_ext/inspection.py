@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Literal
 
 import torch.distributed as dist
 
-from torch_ext._compat.groups import backends_of, default_group
+from torch_ext._compat.groups import backends_of, default_group, members_by_group
+from torch_ext._deaths.witness import Witness
 
 if TYPE_CHECKING:
     from torch_ext._C import Backend
@@ -71,10 +72,12 @@ class GroupInfo:
     """The backends that the program asked for, if myext serves the group through ``MYEXT_REPLACE``."""
     network: Network | None = None
     """None for a group on one host."""
+    failed_ranks: tuple[int, ...] = ()
+    """The global ranks of the members that are known to have died."""
 
 
 def group_info(group: dist.ProcessGroup | None = None) -> GroupInfo:
-    """Returns a myext group's placement, recent operations and totals. It does not communicate.
+    """Returns a myext group's placement, recent operations and totals. It waits for no other rank.
 
     It may be called from another thread while a collective is blocked, and after the group has failed.
 
@@ -107,7 +110,17 @@ def group_info(group: dist.ProcessGroup | None = None) -> GroupInfo:
         error=backend._error(),
         replaces=tuple(sorted(set(backend._aliases) - {backend.name()})),
         network=Network(network[0], tuple(network[1])) if network else None,
+        failed_ranks=witness_of(group).failed_ranks(),
     )
+
+
+def witness_of(group: dist.ProcessGroup) -> Witness:
+    """For a group that myext serves. One that torch does not list, as a merged one, has ranks of its own."""
+    backend, listed = find_backend(group), list(members_by_group())
+    assert backend
+    if group not in listed:
+        return Witness(backend, None, [])
+    return Witness(backend, find_backend(dist.group.WORLD), list(filter(None, map(find_backend, listed))))
 
 
 @contextlib.contextmanager

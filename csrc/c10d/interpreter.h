@@ -27,6 +27,9 @@ class Interpreter {
   virtual c10::intrusive_ptr<c10d::Backend> merge_groups(const c10::intrusive_ptr<c10d::Store>& store,
                                                          const std::string& name, int rank, int size,
                                                          Duration timeout) = 0;
+  virtual c10::intrusive_ptr<c10d::Backend> shrink_group(
+      const std::string& token, const std::vector<int64_t>& excluded, int flags,
+      const c10::intrusive_ptr<c10d::Backend::Options>& options) = 0;
 };
 
 }  // namespace myext

@@ -64,6 +64,14 @@ class Python final : public Interpreter {
     return call_creator("merge_groups", store, name, rank, size, timeout);
   }
 
+  c10::intrusive_ptr<c10d::Backend> shrink_group(
+      const std::string& token, const std::vector<int64_t>& excluded, int flags,
+      const c10::intrusive_ptr<c10d::Backend::Options>& options) override {
+    const py::gil_scoped_acquire gil;
+    const py::object shrink = py::module_::import("torch_ext._survival.exclusion").attr("shrink_backend");
+    return shrink(token, excluded, flags, options).cast<c10::intrusive_ptr<c10d::Backend>>();
+  }
+
  private:
   template <class... Arguments>
   static c10::intrusive_ptr<c10d::Backend> call_creator(const char* function, const Arguments&... arguments) {

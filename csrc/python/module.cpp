@@ -11,6 +11,7 @@
 #include "python/interpreter.h"
 #include "python/network.h"
 #include "python/python_device.h"
+#include "python/survival.h"
 
 namespace myext {
 namespace {
@@ -135,6 +136,8 @@ void define(py::module_& module) {
            [](const Backend&, const py::object& /*device*/) {})  // Non-members have no part.
       .def("_set_default_timeout", &Backend::setTimeout, NoGil())
       .def("get_error", [](Backend& backend) { return backend.getError(); });
+
+  define_survival(py::reinterpret_borrow<BackendClass>(module.attr("Backend")));
 
   py::class_<NullBackend, c10d::Backend, c10::intrusive_ptr<NullBackend>>(module, "NullBackend")
       .def(py::init<int, int>());

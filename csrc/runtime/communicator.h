@@ -34,6 +34,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void set_timeout(Duration timeout);
   // For a rank on another host, the answer may only be known when asked again.
   bool has_left(int rank);
+  const Liveness& liveness() const { return control_.liveness; }
 
   // Null for a blocking call.
   CompletionPtr collective(Op&& op);

@@ -4,6 +4,7 @@ import copyreg
 import functools
 import os
 import pickle
+import secrets
 import signal
 import socket
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from torch_ext import __version__
-from torch_ext._backend import replacement
+from torch_ext._backend import launcher, replacement
 from torch_ext._backend.bootstrap.channel import BootstrapChannel, GroupSpec, spell
 from torch_ext._backend.bootstrap.rendezvous import Bootstrap
 from torch_ext._backend.cores import cpu_quota, usable_cores
@@ -24,6 +25,7 @@ from torch_ext._backend.network.choice import connect_hosts
 from torch_ext._backend.settings import CHECKS, Settings
 from torch_ext._build import loader
 from torch_ext._compat import backends, futures
+from torch_ext._deaths import lifeline
 from torch_ext.inspection import find_backend
 from torch_ext.tracing import enable_tracing
 
@@ -43,6 +45,7 @@ class _Load:
 class _PeerInfo:
     """What each rank tells the others first. It travels as JSON."""
 
+    nonce: str
     host_id: str
     host_name: str
     settings: dict[str, str]
@@ -89,10 +92,14 @@ def _create(spec: GroupSpec, nccl_options: Any) -> "Backend":
         host_of_leader = {leader: host for host, leader in enumerate(sorted(set(leaders)))}
         host_of = [host_of_leader[leader] for leader in leaders]
         host_names = [peers[leader].host_name for leader in host_of_leader]
+        spans_hosts, lifelines = len(host_names) > 1, []
+        if spans_hosts and spec.name == "default":
+            lifelines = lifeline.exchange(bootstrap.all_gather, [h != host_of[spec.rank] for h in host_of])
         control = bootstrap.together(lambda: _attach(bootstrap, host_of, host_names))
         network = peers[spec.rank].settings["MYEXT_NETWORK"]
-        engine = connect_hosts(bootstrap, network, host_of) if len(host_names) > 1 else None
+        engine = connect_hosts(bootstrap, network, host_of) if spans_hosts else None
         backend = _assemble(bootstrap.channel, control, engine, peers, host_of, nccl_options)
+        backend._enrol(peers[0].nonce, lifelines)
         del control, engine  # The backend alone decides when the peers see it leave.
         bootstrap.channel.finish()
     _extend_torch()
@@ -108,6 +115,7 @@ def _describe_self() -> _PeerInfo:
     loader.load()
     load = _load_of_world if dist.is_initialized() else None
     return _PeerInfo(
+        nonce=secrets.token_hex(16),
         host_id=settings.host_id.casefold(),
         host_name=settings.host_id or socket.gethostname(),
         settings={**settings.shared(), "the myext version": __version__},
@@ -200,6 +208,8 @@ def _absence_test(
 
     def absence(rank: int) -> str | None:
         if world and world._has_left(global_ranks[rank]):
+            return "died or exited"
+        if not dist.is_initialized() and launcher.hides_failure_of(rank, own_rank, len(global_ranks)):
             return "died or exited"
         if runs_on_gloo and runs_on_gloo(rank):
             return "went to gloo itself: give every rank the same MYEXT_REPLACE, and torch_ext"

@@ -1,11 +1,11 @@
-"""The command line: ``python -m torch_ext {build,bench,doctor}``."""
+"""The command line: ``python -m torch_ext {build,bench,doctor,survive}``."""
 
 import argparse
 import sys
 
 from torch_ext._build.compiler import BuildError
 from torch_ext._build.loader import build_in_use
-from torch_ext._cli import bench
+from torch_ext._cli import bench, survive
 from torch_ext._register import register
 
 
@@ -29,10 +29,12 @@ def main() -> int:
         ("build", _build, "compile the C++ module now, rather than at first use"),
         ("bench", bench.main, "time myext beside gloo and Open MPI"),
         ("doctor", _doctor, "check this installation, alone or under torchrun"),
+        ("survive", survive.main, "run a script under torchrun so that a rank's death does not end the job"),
     ):
         parsers[name] = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         parsers[name].set_defaults(run=run)
     bench.add_arguments(parsers["bench"])
+    survive.add_arguments(parsers["survive"])
     arguments = parser.parse_args()
     register()
     try:

@@ -4,9 +4,13 @@ import contextlib
 import functools
 import os
 import threading
+import time
 from collections.abc import Iterator
 from concurrent import futures
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
 
 from torch_ext._backend.bootstrap.channel import BootstrapChannel
 from torch_ext._backend.bootstrap.rendezvous import Bootstrap
@@ -16,6 +20,8 @@ from torch_ext._compat import backends
 
 if TYPE_CHECKING:
     from torch_ext._C import NetworkEngine
+
+_SECONDS_TO_GIVE_UP = 0.1
 
 
 def connect_gloo(bootstrap: Bootstrap) -> "NetworkEngine":
@@ -51,13 +57,33 @@ def _create_device(interface: str) -> Any:
         raise OSError(f"Gloo cannot listen (GLOO_SOCKET_IFNAME={interface}): {error}") from error
 
 
+class _AbandonableStore(dist.Store):
+    """Waits by polling. A TCPStore's own wait cannot be ended, and keeps other threads from the store."""
+
+    def __init__(self, store: dist.Store) -> None:
+        super().__init__()
+        self._store = store
+        self.abandoned = threading.Event()
+
+    def set(self, key: str, value: str) -> None:
+        self._store.set(key, value)
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._store.get(key)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        start = time.monotonic()
+        while not self._store.check(keys):
+            if self.abandoned.wait(min((time.monotonic() - start) / 8 + 1e-4, 0.05)):
+                raise RuntimeError("the set-up has ended")
+
+
 def _connect_all_pairs(channel: BootstrapChannel, devices: list[Any]) -> Any:
-    """Gloo waits for a dead rank for several timeouts, and nothing ends that wait. So a thread does it, which
-    can be left behind, on a connection to the store that nobody else needs.
-    """
+    """Gloo waits several timeouts for a dead rank, so a thread that can be left behind does that."""
     # The threads serve Gloo's own collectives, which go unused.
     options = backends.gloo_options(devices, channel.timeout, threads=1)
-    store = channel.private_store("gloo").clone()  # type: ignore[attr-defined]
+    store = _AbandonableStore(channel.private_store("gloo"))
     outcome: futures.Future[Any] = futures.Future()
 
     def connect() -> None:
@@ -66,8 +92,13 @@ def _connect_all_pairs(channel: BootstrapChannel, devices: list[Any]) -> Any:
         except Exception as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=connect, name="myext-connect", daemon=True).start()
-    channel.wait_for_all(lambda seconds: bool(futures.wait([outcome], seconds).done))
+    thread = threading.Thread(target=connect, name="myext-connect", daemon=True)
+    thread.start()
+    try:
+        channel.wait_for_all(lambda seconds: bool(futures.wait([outcome], seconds).done))
+    finally:
+        store.abandoned.set()
+        thread.join(_SECONDS_TO_GIVE_UP)
     return outcome.result()
 
 
