@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 
 namespace myext {
 
@@ -15,5 +16,10 @@ inline constexpr Duration kTick = 50ms;
 inline Duration since(Clock::time_point start) {
   return std::chrono::duration_cast<Duration>(Clock::now() - start);
 }
+
+inline double to_seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
+
+// Nanoseconds since 1970, which unlike `Clock` mean about the same on every host.
+inline int64_t wall_time() { return std::chrono::system_clock::now().time_since_epoch() / 1ns; }
 
 }  // namespace myext

@@ -46,13 +46,30 @@ struct Description {
 
 enum class Presence : uint8_t { kHere, kDestroyed, kExited, kDied, kUnreachable };
 
+// Which of the program's threads is blocked on a call.
+enum class BlockedThread : uint8_t { kNone, kOther, kMain };
+
+// The call that holds a rank up, in any of its groups. It crosses shared memory and the network.
+struct Stall {
+  uint64_t sequence = 0;
+  uint32_t group = 0;
+  float seconds = 0;
+  int32_t awaited = kNoRank;  // A global rank that it is known to wait for.
+  BlockedThread blocked = BlockedThread::kNone;
+  uint8_t any_source = 0;
+  std::array<char, 54> call{};  // Empty if there is none.
+  std::array<char, 20> group_name{};
+};
+
 // How far a rank has come. Collectives are numbered from 1.
 struct RankStatus {
   Presence presence = Presence::kHere;
+  uint8_t silent = 0;  // Its monitor has not run for a while, as in a process that is stopped.
   uint64_t entered = 0;
   uint64_t finished = 0;
   uint64_t delegated = 0;  // Collectives handed to NCCL, which are counted apart.
   Signature last;
+  Stall stall;  // Like `silent`, only kept up in groups that span hosts.
 
   bool gone() const { return presence != Presence::kHere && presence != Presence::kUnreachable; }
 };

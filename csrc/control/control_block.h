@@ -7,6 +7,9 @@
 
 namespace myext {
 
+// Returns the descriptor of a new segment, which the caller owns.
+int create_segment(int local_size);
+
 // This rank's hold on the memory that its host's ranks share. It only owns the parts: code that uses one
 // takes that one.
 struct ControlBlock {

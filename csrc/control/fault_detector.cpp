@@ -27,7 +27,7 @@ void FaultDetector::check_members() {
 }
 
 RankStatuses FaultDetector::survey() {
-  RankStatuses statuses = remote_survey_ ? remote_survey_() : RankStatuses{};
+  RankStatuses statuses = survey_other_hosts();
   for (int rank : topology_.local_members()) {
     if (rank != topology_.rank()) statuses.emplace_back(rank, liveness_.status(rank));
   }

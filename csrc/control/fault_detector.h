@@ -7,6 +7,7 @@
 #include "control/first_failure.h"
 #include "control/liveness.h"
 #include "control/progress.h"
+#include "control/wait_times.h"
 
 namespace myext {
 
@@ -29,6 +30,10 @@ class FaultDetector {
   // collectives to NCCL than this one.
   [[nodiscard]] Failure time_out(Duration limit, const Signature& signature);
 
+  // Empty in a group on one host.
+  RankStatuses survey_other_hosts() { return remote_survey_ ? remote_survey_() : RankStatuses{}; }
+  WaitTimes& waited_for() { return waited_for_; }
+
  private:
   // Of all ranks but this one.
   RankStatuses survey();
@@ -39,6 +44,7 @@ class FaultDetector {
   FirstFailure& failure_;
   std::function<RankStatuses()> remote_survey_;
   std::atomic<size_t> checked_{0};
+  WaitTimes waited_for_{topology_};
 };
 
 }  // namespace myext

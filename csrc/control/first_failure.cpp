@@ -1,8 +1,14 @@
 #include "control/first_failure.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace myext {
+
+void FirstFailure::set_observer(std::function<void()> observer) {
+  const std::scoped_lock lock(mutex_);
+  observer_ = std::move(observer);
+}
 
 Failure FirstFailure::get() {
   const std::scoped_lock lock(mutex_);
@@ -12,6 +18,7 @@ Failure FirstFailure::get() {
                      std::string(shared.text.data(), std::min<size_t>(shared.length, shared.text.size())));
     known_ = true;
   }
+  if (observer_) std::exchange(observer_, nullptr)();
   return *failure_;
 }
 

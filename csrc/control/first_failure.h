@@ -16,6 +16,8 @@ class FirstFailure {
   explicit FirstFailure(const Layout& layout) : layout_(layout) {}
   // `announce` tells the other hosts. Set it before the first call.
   void set_announcer(std::function<void(const Failure&)> announce) { announce_ = std::move(announce); }
+  // `observer` runs once, before any thread of this rank has the failure. It must not ask for it, nor throw.
+  void set_observer(std::function<void()> observer);
 
   bool happened() const {
     return known_.load(std::memory_order_acquire) ||
@@ -24,6 +26,10 @@ class FirstFailure {
   // Throws it, if it has happened.
   void check() {
     if (happened()) throw get();
+  }
+  // Lets the observer know, if it has happened.
+  void notice() {
+    if (happened()) get();
   }
   // Only once it has happened.
   Failure get();
@@ -39,6 +45,7 @@ class FirstFailure {
   std::function<void(const Failure&)> announce_;
   std::atomic<bool> known_{false};
   std::mutex mutex_;
+  std::function<void()> observer_;
   std::optional<Failure> failure_;
 };
 

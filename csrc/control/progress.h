@@ -1,8 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <cstring>
 #include <mutex>
 
 #include "common/failure.h"
@@ -26,18 +23,20 @@ class Progress {
   void finish() { status_.finished.store(sequence(), std::memory_order_release); }
 
   // For calls that have no sequence number.
-  void note(const Signature& signature) {
-    Words words;
-    std::memcpy(words.data(), &signature, sizeof(words));
-    for (size_t index = 0; index < words.size(); ++index) {
-      status_.last[index].store(words[index], std::memory_order_relaxed);
-    }
-  }
+  void note(const Signature& signature) { status_.last.store(signature); }
   void note_delegated(const Signature& signature) {
     note(signature);
+    const std::scoped_lock lock(mutex_);
+    delegated_ = signature;
     ++status_.delegated;
   }
+  // A rank that has done this once counts as silent when it stops.
+  void publish(const Stall& stall) {
+    status_.stall.store(stall);
+    status_.heartbeat = Clock::now();
+  }
 
+  uint64_t finished() const { return status_.finished; }
   uint64_t sequence() const { return status_.entered.load(std::memory_order_relaxed); }
   uint64_t delegated() const { return status_.delegated; }
   // The collective that this rank is in, or ran last.
@@ -45,22 +44,30 @@ class Progress {
     const std::scoped_lock lock(mutex_);
     return {collective_, sequence()};
   }
+  // The same for those handed to NCCL.
+  Activity last_delegated() const {
+    const std::scoped_lock lock(mutex_);
+    return {delegated_, delegated()};
+  }
 
   // What any local rank has published.
   static RankStatus read(const Status& status, Presence presence) {
-    RankStatus copy{presence, status.entered, status.finished, status.delegated};
-    Words words;
-    std::ranges::copy(status.last, words.begin());
-    std::memcpy(static_cast<void*>(&copy.last), words.data(), sizeof(words));
-    return copy;
+    constexpr Duration kLongestSilence = 1s;
+    const Clock::time_point heartbeat = status.heartbeat;
+    return {.presence = presence,
+            .silent = heartbeat != Clock::time_point() && since(heartbeat) > kLongestSilence,
+            .entered = status.entered,
+            .finished = status.finished,
+            .delegated = status.delegated,
+            .last = status.last.load(),
+            .stall = status.stall.load()};
   }
 
  private:
-  using Words = std::array<uint64_t, sizeof(Signature) / sizeof(uint64_t)>;
-
   Status& status_;
   mutable std::mutex mutex_;
   Signature collective_;
+  Signature delegated_;
 };
 
 }  // namespace myext

@@ -1,5 +1,7 @@
 #include "control/rounds.h"
 
+#include <utility>
+
 namespace myext {
 
 Rounds::Rounds(const Topology& topology, const Layout& layout, FirstFailure& failure, FaultDetector& detector)
@@ -26,18 +28,54 @@ void Rounds::meet() {
   if (announcing_) flag(local_rank_).signature = call_->signature;
   flag(local_rank_).round.store(round_);
   Doorbell& bell = layout_.host().round_bell;
+  missed_ = local_rank_;
+  Clock::duration waited{};
   if (all_arrived()) {
+    if (bell.armed()) layout_.host().waker = round_ * kMaxRanksPerHost + local_rank_;
     bell.ring();  // The last rank to arrive always gets here, so sleepers are woken once per round.
   } else {
-    await(
+    waited = await(
         bell, spin_.for_peer(arrived_, policy_.spin), [this] { return all_arrived(); },
         [this](Clock::time_point start) { check(start); });
   }
+  if (announcing_) lateness_ = {round_, topology_.local_members()[last_to_arrive(waited)], waited};
+  // On several hosts the leader may know of a later rank by the next round.
+  if (!announcing_ || judge_ == Judge::kHere) charge_lateness();
   if (announcing_) compare();
+}
+
+// A rank that spins sees the others arrive. One that may have slept asks who woke it.
+int Rounds::last_to_arrive(Clock::duration waited) const {
+  if (waited <= policy_.spin.busy) return missed_;
+  const uint64_t waker = layout_.host().waker;
+  return waker / kMaxRanksPerHost == round_ ? static_cast<int>(waker % kMaxRanksPerHost) % local_size_
+                                            : missed_;
+}
+
+void Rounds::note_last_arrival(const Arrival& own, const Arrival& last) {
+  if (last != own) {
+    Latecomer& latecomer = layout_.host().latecomer;
+    latecomer.rank = static_cast<int>(last.rank);
+    latecomer.delay = std::chrono::nanoseconds(wall_time() - own.time);
+    latecomer.round = lateness_.round;
+  }
+  charge_lateness();
+}
+
+void Rounds::charge_lateness() {
+  const uint64_t round = std::exchange(lateness_.round, 0);
+  if (round == 0) return;
+  const Latecomer& latecomer = layout_.host().latecomer;
+  if (judge_ == Judge::kCaller && latecomer.round == round) {
+    detector_.waited_for().charge(latecomer.rank, lateness_.waited + latecomer.delay.load());
+  } else {
+    detector_.waited_for().charge(lateness_.rank, lateness_.waited);
+  }
 }
 
 bool Rounds::all_arrived() {
   while (arrived_ < local_size_ && flag(arrived_).round.load() >= round_) ++arrived_;
+  if (arrived_ < local_size_) missed_ = arrived_;
   return arrived_ == local_size_;
 }
 

@@ -31,14 +31,21 @@ class Rounds {
   }
 
   // How many rounds this rank has entered. Any thread may ask.
-  uint64_t count() const {
-    const auto& flags = layout_.rank(local_rank_).flags;
-    return std::max(flags[0].round.load(), flags[1].round.load());
-  }
+  uint64_t count() const { return layout_.rank(local_rank_).rounds(); }
   const WaitPolicy& policy() const { return policy_; }
   // Known after the call's first round: all signatures merged, and the PREMUL_SUM factors by local rank.
   const Signature& merged_signature() const { return merged_; }
   const double* factors() const { return factors_.data(); }
+
+  // The rank that came last to a call, and when by the wall clock. The later of two is the greater.
+  struct Arrival {
+    int64_t time;
+    int64_t rank;
+    auto operator<=>(const Arrival&) const = default;
+  };
+  // For a leader, right after the call's first round: this host's, and then the last of all hosts'.
+  Arrival last_arrival() const { return {wall_time(), lateness_.rank}; }
+  void note_last_arrival(const Arrival& own, const Arrival& last);
 
   // A description can be read once its writer has passed a later round.
   void publish_description();
@@ -47,9 +54,18 @@ class Rounds {
   [[noreturn]] void fail_with_disagreement();
 
  private:
+  // This rank's wait in a call's first round, until it is charged.
+  struct Lateness {
+    uint64_t round;  // 0 once it is.
+    int rank;
+    Clock::duration waited;
+  };
+
   RoundFlag& flag(int local_rank) const { return layout_.rank(local_rank).flags[round_ % 2]; }
   bool all_arrived();
   void check(Clock::time_point start);
+  int last_to_arrive(Clock::duration waited) const;
+  void charge_lateness();
   void compare();
 
   const Topology& topology_;
@@ -61,6 +77,8 @@ class Rounds {
   const int local_size_;
   uint64_t round_ = 0;
   int arrived_ = 0;  // Local ranks below this one are known to have reached the round.
+  int missed_ = 0;   // The local rank that was last seen missing.
+  Lateness lateness_{};
 
   const Call* call_ = nullptr;
   WaitPolicy policy_;

@@ -15,6 +15,7 @@ namespace myext {
 // and then tests, a writer stores and then rings, so at least one of them sees the other.
 class Doorbell {
  public:
+  bool armed() const { return (word_.load() & kArmed) != 0; }
   void ring() {
     uint32_t seen = word_.load();
     // Adding one disarms the bell and makes every armed ticket stale. Whoever wins the exchange wakes all.
@@ -87,27 +88,30 @@ struct WaitPolicy {
 };
 
 // The one wait loop: spin, yield, then sleep. `check(start)` runs after each sleep and throws to give up.
+// Returns how long it took, as of its last look at the clock.
 template <class Ready, class Check>
-void await(Doorbell& bell, Spin spin, const Ready& ready, const Check& check, Duration tick = kTick) {
+Clock::duration await(Doorbell& bell, Spin spin, const Ready& ready, const Check& check,
+                      Duration tick = kTick) {
   const Clock::time_point start = Clock::now();
   for (Clock::time_point now = start; now - start < spin.yielding; now = Clock::now()) {
     if (now - start < spin.busy) {
       for (int turn = 0; turn < 16; ++turn) {
-        if (ready()) return;
+        if (ready()) return now - start;
         os::cpu_relax();
       }
     } else {
-      if (ready()) return;
+      if (ready()) return now - start;
       if (!yielder.try_yield(now)) break;
     }
   }
   while (true) {
     const uint32_t ticket = bell.arm();
-    if (ready()) return;
+    if (ready()) break;
     bell.sleep(ticket, tick);
-    if (ready()) return;
+    if (ready()) break;
     check(start);
   }
+  return Clock::now() - start;
 }
 
 }  // namespace myext

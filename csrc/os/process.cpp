@@ -1,6 +1,8 @@
 #include "os/process.h"
 
 #include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <csignal>
@@ -24,6 +26,19 @@ ForkDetector::ForkDetector() : generation_(fork_generation) {
 }
 
 bool ForkDetector::forked() const { return fork_generation.load(std::memory_order_relaxed) != generation_; }
+
+bool on_main_thread() {
+  thread_local const bool is_main = syscall(SYS_gettid) == getpid();
+  return is_main;
+}
+
+SignalsBlocked::SignalsBlocked() {
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, &before_);
+}
+
+SignalsBlocked::~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
 
 void observe_sigint(void (*observer)()) {
   struct sigaction action{};

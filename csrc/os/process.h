@@ -1,5 +1,6 @@
 #pragma once
 
+#include <csignal>
 #include <cstdint>
 
 namespace myext::os {
@@ -12,6 +13,20 @@ class ForkDetector {
 
  private:
   uint64_t generation_;
+};
+
+bool on_main_thread();
+
+// Blocks all signals on this thread for as long as it lives.
+class SignalsBlocked {
+ public:
+  SignalsBlocked();
+  ~SignalsBlocked();
+  SignalsBlocked(const SignalsBlocked&) = delete;
+  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
+
+ private:
+  sigset_t before_{};
 };
 
 // Calls `observer` in the handler of each SIGINT, after the handler that is installed now.

@@ -27,9 +27,10 @@ struct flock rank_lock(int local_rank, short type) {
 
 }  // namespace
 
-int Segment::create_file(size_t bytes) {
+int Segment::create_file(size_t bytes, Bytes start) {
   const int descriptor = memfd_create("myext", MFD_CLOEXEC | MFD_ALLOW_SEALING);
   if (descriptor < 0 || fchmod(descriptor, S_IRUSR | S_IWUSR) != 0 ||
+      pwrite(descriptor, start.data(), start.size(), 0) < 0 ||
       ftruncate(descriptor, static_cast<off_t>(bytes)) != 0 ||
       fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
     close_and_throw(descriptor, "cannot create shared memory");

@@ -2,6 +2,8 @@
 
 #include <cstddef>
 
+#include "common/bytes.h"
+
 namespace myext::os {
 
 // A mapping of the memory file that a host's ranks share, which also tells who is alive.
@@ -12,7 +14,8 @@ namespace myext::os {
 class Segment {
  public:
   // A new file that has no name, cannot be resized, and is gone with its last user. The caller owns it.
-  static int create_file(size_t bytes);
+  // It holds `start`, and then zeros.
+  static int create_file(size_t bytes, Bytes start = {});
 
   // Takes over `descriptor`, even on failure. Closing any other descriptor of the file would drop the lock.
   Segment(int descriptor, size_t bytes);

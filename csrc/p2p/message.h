@@ -8,6 +8,7 @@
 
 #include "common/bytes.h"
 #include "common/signature.h"
+#include "control/blocked_threads.h"
 #include "control/wait.h"
 #include "p2p/bounce_buffer.h"
 
@@ -31,8 +32,11 @@ struct Message {
   uint64_t serial = 0;  // Counts this rank's posts.
   uint64_t id = 0;      // The sender's serial.
   std::atomic<size_t> moved{0};
-  bool on_wire = false;  // The network holds `data`, and only it can end the message.
+  std::atomic<bool> met{false};  // The peer has come for it, or is not needed.
+  bool on_wire = false;          // The network holds `data`, and only it can end the message.
   std::optional<Duration> deadline;
+  bool waited_for = false;  // A thread has slept on it.
+  BlockedThreads sleepers;
   std::exception_ptr error;
 
   bool sending() const { return signature.kind == Kind::kSend; }

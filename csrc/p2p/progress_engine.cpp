@@ -168,21 +168,31 @@ bool ProgressEngine::wait(Message& message, const WaitPolicy& policy) {
   Clock::time_point last_tick = last_move;
   size_t moved = 0;
   bool expired = false;
+  std::optional<BlockedThreads::Stay> sleeping;
   const auto check = [&](Clock::time_point /*start*/) {
+    if (!sleeping) {
+      sleeping.emplace(message.sleepers);
+      protocol_.note_waited_for(message);
+    }
     if (!look_around(last_tick, done) || done()) return;
     if (std::exchange(moved, message.moved) != message.moved) last_move = last_tick;
     expired = policy.expired(last_move) && !failure_.happened();
   };
   const int peer = message.signature.root;
   const bool local = peer != kNoRank && topology_.is_local(peer);
+  Clock::duration for_peer{};
   while (!done() && !expired) {
-    await(
+    const bool peer_is_late = !message.met.load(std::memory_order_relaxed);
+    const Clock::duration waited = await(
         protocol_.bell(), local ? spin_.for_peer(topology_.local_rank_of(peer), policy.spin) : policy.spin,
         [&] { return advance_for_caller(&message) || done() || expired; }, check, tick);
+    if (peer_is_late) for_peer += waited;
     // Other traffic may keep this thread from ever sleeping.
     if (!done() && !expired && since(last_tick) >= kTick) check(last_tick);
   }
-  return done();
+  const bool reported = done();
+  if (!failure_.happened()) detector_.waited_for().charge(reported ? message.peer : peer, for_peer);
+  return reported;
 }
 
 void ProgressEngine::help_until(const std::function<bool()>& done) {

@@ -55,6 +55,7 @@ void Protocol::enqueue(Envelope::Type type, const MessagePtr& message) {
     // A CTS jumps the queue, so that two ranks can stream to each other at once.
     outbox.insert(type == Envelope::kCts ? outbox.begin() : outbox.end(), {type, message});
   } else if (type == Envelope::kEager) {
+    message->met.store(true, std::memory_order_relaxed);
     remote_->post(peer, envelope_for(type, *message, message->data.size()), message->data,
                   ending_on_wire(message));
   } else if (type == Envelope::kData) {
@@ -144,6 +145,7 @@ void Protocol::receive(int peer, const Envelope& envelope, const std::byte* payl
   if (envelope.type == Envelope::kCts) {
     if (const MessagePtr message = known(awaiting_cts_, peer, envelope.id)) {
       awaiting_cts_.erase({peer, envelope.id});
+      message->met.store(true, std::memory_order_relaxed);
       enqueue(Envelope::kData, message);
     }
   } else if (envelope.type == Envelope::kData) {
@@ -168,6 +170,7 @@ void Protocol::match(const MessagePtr& message, int peer, const Envelope& envelo
                      const std::byte* payload) {
   message->peer = peer;
   message->id = envelope.id;
+  message->met.store(true, std::memory_order_relaxed);
   Signature expected = message->signature;
   expected.root = peer;
   const bool on_device = message->device_buffer != nullptr;
@@ -205,6 +208,7 @@ void Protocol::end(const MessagePtr& message, std::exception_ptr error) {
   ended_.push_back(message);
   has_ended_ = true;
   if (const auto deadline = message->deadline) timers_.erase({*deadline, message->serial});
+  if (message->waited_for) waited_for_.erase({message->signature.root, message->serial});
   open_.erase({message->signature.root, message->serial});
 }
 
@@ -274,6 +278,32 @@ std::optional<Signature> Protocol::stalled_on(int peer) const {
     if (!next->second->on_wire) return next->second->signature;
   }
   return std::nullopt;
+}
+
+void Protocol::note_waited_for(Message& message) {
+  const std::scoped_lock lock(mutex_);
+  if (message.state != Message::State::kOpen) return;
+  message.waited_for = true;
+  waited_for_.emplace(message.signature.root, message.serial);
+}
+
+std::vector<Protocol::OpenMessage> Protocol::sample() const {
+  const std::vector<int> peers = awaited_peers();
+  const std::scoped_lock lock(mutex_);
+  std::set<Key> keys = waited_for_;
+  if (const auto timer = timers_.begin(); timer != timers_.end()) {
+    keys.emplace(timer->second.signature.root, timer->first.second);
+  }
+  for (int peer : peers) {
+    if (const auto oldest = open_.lower_bound({peer, 0}); oldest != open_.end()) keys.insert(oldest->first);
+  }
+  std::vector<OpenMessage> sample;
+  for (const Key& key : keys) {
+    const Message& message = *open_.at(key);
+    sample.push_back({message.signature, message.tag, message.serial, message.moved, message.waited_for,
+                      message.deadline.has_value(), message.sleepers.foremost()});
+  }
+  return sample;
 }
 
 bool Protocol::idle() const {

@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "control/first_failure.h"
@@ -24,6 +25,16 @@ class Protocol {
     Signature signature;
     Clock::time_point start;
     WaitPolicy policy;
+  };
+
+  struct OpenMessage {
+    Signature signature;
+    int tag;
+    uint64_t serial;
+    size_t moved;
+    bool waited_for;
+    bool has_timer;
+    BlockedThread blocked;
   };
 
   Protocol(const Topology& topology, const Layout& layout, FirstFailure& failure);
@@ -52,6 +63,10 @@ class Protocol {
   // An open message that only this peer can move on.
   std::optional<Signature> stalled_on(int peer) const;
   bool idle() const;
+  // From now on `sample` has it.
+  void note_waited_for(Message& message);
+  // Some of the open messages: the oldest of each peer, the next to time out, and those that are waited for.
+  std::vector<OpenMessage> sample() const;
 
   // Rung whenever `advance` may have something to do.
   Doorbell& bell() const { return bell_of(topology_.local_rank()); }
@@ -96,6 +111,7 @@ class Protocol {
   std::map<Key, MessagePtr> awaiting_cts_;
   std::map<Key, MessagePtr> awaiting_data_;
   std::map<std::pair<Duration, uint64_t>, Timer> timers_;  // By deadline and serial.
+  std::set<Key> waited_for_;
   std::deque<MessagePtr> ended_;
   std::atomic<bool> has_ended_{false};
 };

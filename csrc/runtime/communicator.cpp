@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "runtime/handles.h"
+#include "runtime/monitor.h"
 
 namespace myext {
 namespace {
@@ -53,6 +54,34 @@ bool Communicator::has_left(int rank) {
 
 void Communicator::abort(const std::string& what) { failure().record(abandonment(topology(), what)); }
 
+void Communicator::watch(WatchSettings settings) {
+  history_.keep_at_least(settings.flight_records);
+  Monitor::of_this_process().add(watched_.emplace(std::move(settings), control_, history_,
+                                                  router_.host().messages().protocol(), demand_, timeout_));
+}
+
+void Communicator::unwatch() {
+  if (watched_) Monitor::of_this_process().remove(*watched_);
+}
+
+std::string Communicator::dump_flight_record(std::string path) {
+  TORCH_INTERNAL_ASSERT(watched_);
+  return Monitor::of_this_process().dump(*watched_, std::move(path));
+}
+
+// Returns the history's ticket.
+uint64_t Communicator::record(const Op& op, uint64_t sequence) {
+  History::Sizes sizes;
+  for (const Part& part : op.parts) {
+    const uint64_t inputs = part.in.total();
+    const uint64_t outputs = part.out.total();
+    sizes.inputs += inputs;
+    sizes.outputs += outputs;
+    sizes.bytes += std::max(inputs, outputs) * part.any_tensor().element_size();
+  }
+  return history_.open(op.signature, sequence, sizes);
+}
+
 void Communicator::admit() {
   if (CallbackScheduler* scheduler = CallbackScheduler::current()) scheduler->run_postponed();
   failure().check();
@@ -102,8 +131,7 @@ CompletionPtr Communicator::launch_messages(std::span<Op> ops, bool batched) {
 template <class Start>
 CompletionPtr Communicator::launch(std::span<Op> ops, const Launcher& launcher, bool capturing,
                                    const Start& start) {
-  for (const Op& op : ops)
-    history_.close(history_.open(op.signature, 0, op.bytes()), History::State::kDelegated);
+  for (const Op& op : ops) history_.close(record(op, 0), History::State::kDelegated);
   LaunchPtr launched;
   try {
     launched = start();
@@ -141,6 +169,7 @@ CompletionPtr Communicator::enqueue(Op&& op) {
   const bool blocking = op.blocking;
   const bool on_caller = blocking && polls_;
   const auto run_here = [&](const Provenance& provenance) {
+    const BlockedThreads::Stay blocked(demand_.callers);
     throw_if_failed(execute(op, provenance, true, nullptr));
   };
   if (on_caller && queue_.try_run(run_here)) return nullptr;
@@ -164,7 +193,7 @@ Outcome Communicator::execute(Op& op, const Provenance& provenance, bool on_call
   if (failure().happened()) return {std::make_exception_ptr(failure().get()), nullptr};
   op.signature.origin = provenance.origin();
   op.signature.contested = provenance.contested() ? 1 : 0;
-  const uint64_t ticket = history_.open(op.signature, control_.progress.enter(op.signature), op.bytes());
+  const uint64_t ticket = record(op, control_.progress.enter(op.signature));
   try {
     std::optional<StreamFork> aside;
     if (inputs_ready != nullptr) aside.emplace(job_stream_.on(op.device), *inputs_ready);

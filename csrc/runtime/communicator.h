@@ -8,6 +8,7 @@
 #include "runtime/queue.h"
 #include "runtime/router.h"
 #include "runtime/stall_clock.h"
+#include "runtime/watched_group.h"
 #include "transport/streams.h"
 
 namespace myext {
@@ -25,15 +26,24 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   static std::shared_ptr<Communicator> create(GroupResources resources, std::string gpu_route,
                                               Duration timeout, InterruptChecks interrupts);
   Communicator(GroupResources resources, std::string gpu_route, Duration timeout, InterruptChecks interrupts);
+  ~Communicator() { unwatch(); }
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
 
   const Topology& topology() const { return control_.topology; }
   FirstFailure& failure() { return control_.failure; }
   const History& history() const { return history_; }
+  const WaitTimes& waited_for() const { return control_.detector.waited_for(); }
   const Router& router() const { return router_; }
   Duration timeout() const { return timeout_; }
   void set_timeout(Duration timeout);
   // For a rank on another host, the answer may only be known when asked again.
   bool has_left(int rank);
+
+  // Puts the group under the process's `Monitor`. Call it once, before the first operation.
+  void watch(WatchSettings settings);
+  // As `Monitor::dump`.
+  std::string dump_flight_record(std::string path);
 
   // Null for a blocking call.
   CompletionPtr collective(Op&& op);
@@ -58,6 +68,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   friend class StreamCompletion;
 
   // Calls: communicator.cpp.
+  void unwatch();
+  uint64_t record(const Op& op, uint64_t sequence);
   void admit();
   void refuse_capture(const Op& op);
   void choose_gpu_route(c10::Device device);
@@ -89,6 +101,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   const InterruptChecks interrupts_;
   std::atomic<Duration> timeout_;
   History history_;
+  Demand demand_;
   StallClock stall_clock_;
   // Set by `close`, for the handles that outlive it.
   const std::shared_ptr<std::optional<Failure>> final_failure_ = std::make_shared<std::optional<Failure>>();
@@ -96,6 +109,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Router router_;
   const bool polls_;
   Queue queue_;
+  std::optional<WatchedGroup> watched_;
 };
 
 }  // namespace myext

@@ -1,5 +1,7 @@
 #include "runtime/handles.h"
 
+#include <torch/csrc/autograd/graph_task.h>
+
 namespace myext {
 
 CollectiveJob::CollectiveJob(Communicator& communicator, Op&& op)
@@ -16,12 +18,20 @@ Outcome CollectiveJob::run(const Provenance& provenance, bool on_caller) {
 }
 
 void CollectiveJob::hurry() {
-  if (const auto communicator = owner_.lock(); communicator && !done()) communicator->queue_.hurry();
+  const auto communicator = owner_.lock();
+  if (!communicator || done()) return;
+  communicator->queue_.hurry();
+  const bool in_backward = torch::autograd::get_current_graph_task_id() != -1;
+  std::atomic<int>& futures =
+      in_backward ? communicator->demand_.futures_of_backward : communicator->demand_.futures;
+  ++futures;
+  observe([&futures] { --futures; });
 }
 
 void CollectiveJob::wait(std::optional<Duration> timeout) {
   const auto communicator = owner_.lock();
   if (!communicator) return;
+  const BlockedThreads::Stay blocked(communicator->demand_.callers);
   Queue& queue = communicator->queue_;
   // Only a thread that is not running the job can hold it to a deadline.
   const bool may_help = (communicator->polls_ && !timeout) || queue.has_turn();
@@ -51,7 +61,7 @@ void CollectiveJob::wait(std::optional<Duration> timeout) {
 void MessageCompletion::post(Transport& transport, Op& op) {
   // The progress engine is the communicator's, and reports every message before it closes.
   Communicator& communicator = *owner_.lock();
-  const uint64_t ticket = communicator.history_.open(op.signature, 0, op.bytes());
+  const uint64_t ticket = communicator.record(op, 0);
   const auto on_end = [self = shared_from_this(), &communicator, ticket](const p2p::Message& message,
                                                                          std::exception_ptr error) {
     try {
@@ -61,7 +71,8 @@ void MessageCompletion::post(Transport& transport, Op& op) {
     } catch (const std::exception&) {
       error = communicator.fail_with_current_exception(message.signature.kind).error;
     }
-    communicator.history_.close(ticket, error ? History::State::kFailed : History::State::kDone);
+    const History::Match match{message.peer, message.sending() || message.met ? message.id + 1 : 0};
+    communicator.history_.close(ticket, error ? History::State::kFailed : History::State::kDone, &match);
     self->hold_.release();
     self->complete(error);
   };

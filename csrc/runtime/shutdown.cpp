@@ -92,6 +92,7 @@ void Communicator::drain() {
 void Communicator::prepare_for_exit() {
   control_.liveness.declare(Presence::kExited);
   drain();
+  failure().notice();
   if (Transport* gpu = router_.gpu()) gpu->prepare_for_exit();
   router_.host().prepare_for_exit();
 }
@@ -107,6 +108,7 @@ void Communicator::close() {
   queue_.abandon(std::make_exception_ptr(abandonment(topology(), "called destroy with operations pending")));
   if (Transport* gpu = router_.gpu()) gpu->close();
   if (failure().happened()) *final_failure_ = failure().get();
+  unwatch();
   control_.liveness.leave();
   router_.host().close();
 }

@@ -76,6 +76,48 @@ def test_another_thread_sees_the_call_that_is_blocked(placement):
     assert run_placed(body, placement)[0] == [("barrier", "pending")]
 
 
+@pytest.mark.parametrize("placement", ["aaaa", "aaab", "abcb"])
+def test_waits_are_charged_to_the_rank_that_came_last(placement):
+    def body(rank):
+        group = dist.new_group([0, 2, 3])
+        if rank == 1:
+            return None
+        # Each comes once the one before it is in the call, so rank 0 is kept waiting by both.
+        if rank:
+            await_marks(f"in-{0 if rank == 2 else 2}")
+            time.sleep(0.3)
+        start = time.monotonic()
+        work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        while not torch_ext.group_info(group).recent:
+            time.sleep(0.001)
+        mark(f"in-{rank}")
+        work.wait()
+        return torch_ext.group_info(group).waited_for, time.monotonic() - start
+
+    first, _, second, last = run_placed(body, placement)
+    for (waited_for, seconds), least in ((first, 0.4), (second, 0.2)):
+        assert waited_for == {0: 0, 2: 0, 3: waited_for[3]}
+        assert least < waited_for[3] <= seconds
+    assert last[0] == {0: 0, 2: 0, 3: 0}
+
+
+@near_and_far
+def test_a_wait_for_a_message_is_charged_to_its_peer(placement):
+    def body(rank):
+        if rank == 1:
+            await_marks("receiving")
+            time.sleep(0.3)
+            dist.send(torch.ones(1), 0)
+        else:
+            mark("receiving")
+            dist.recv(torch.ones(1))
+        return torch_ext.group_info().waited_for
+
+    receiver, sender = run_placed(body, placement)
+    assert receiver[1] > 0.1 and receiver[0] == 0
+    assert sender == {0: 0, 1: 0}
+
+
 def test_other_groups_are_refused():
     def body(rank):
         gloo, without_rank_1 = dist.new_group(backend="gloo"), dist.new_group([0])

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+// The Python stacks of this process's threads, whatever they are doing, and without sending them a signal:
+// that would cut short a `sleep` or a `poll` in C code.
+namespace myext::stacks {
+
+// Needs the GIL.
+void prepare();
+// In faulthandler's words; empty if they cannot be had. For a thread that Python does not know.
+std::string capture();
+
+}  // namespace myext::stacks

@@ -1,0 +1,146 @@
+"""A group's shared memory, opened through /proc. csrc/control/mailbox.h describes the same bytes.
+
+Never use this inside a rank: closing a descriptor of a segment drops the lock that shows a rank to be alive.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch_ext import __version__
+
+LINK = "/memfd:myext (deleted)"
+SUBJECTS = ("counters", "waits", "stacks", "dump")
+
+_MAGIC = b"myextseg"
+_FORMAT = 1
+_HEADER = struct.Struct("=8sIIQQ")
+_MAILBOX = struct.Struct("=4xIII")
+_ANSWER_OFFSET = 4096
+_MOST_RANKS = 256
+_FLOCK = struct.Struct("hhqqi4x")
+_DAMAGED = "the segment is damaged, or not myext's"
+
+
+class Unreadable(Exception):
+    """Says why a segment cannot be read."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a rank says of itself, once, in each of its groups."""
+
+    version: str
+    process: str
+    """Unlike a pid, it is the same from every PID namespace."""
+    group: str
+    job: str
+    """Empty unless the group numbers its ranks in a way of its own, as a merged one does."""
+    rank: int
+    size: int
+    host: str
+
+
+@dataclass(frozen=True)
+class Mailbox:
+    descriptor: int
+    offset: int
+    size: int
+
+    def ask(self, subjects: Iterable[str]) -> None:
+        for subject in subjects:
+            os.pwrite(self.descriptor, b"\1", self.offset + SUBJECTS.index(subject))
+
+    def version(self) -> int:
+        """Changes with each answer."""
+        return self._head()[1]
+
+    def answer(self) -> dict[str, Any] | None:
+        """The latest, by subject; None while it is being written."""
+        _, version, length = self._head()
+        text = os.pread(self.descriptor, min(length, self.size), self.offset + _ANSWER_OFFSET)
+        if version % 2 or version != self.version():
+            return None
+        return json.loads(text.decode(errors="replace"))
+
+    def identity(self) -> Identity | None:
+        """None until the rank's group is set up."""
+        if not (length := min(self._head()[0], _ANSWER_OFFSET)):
+            return None
+        try:
+            fields = json.loads(os.pread(self.descriptor, length, self.offset + _MAILBOX.size))
+            if fields["version"] == __version__:
+                return Identity(**fields)
+        except (ValueError, TypeError, KeyError):
+            raise Unreadable(_DAMAGED) from None
+        raise Unreadable(_other_version(f"myext {fields['version']}"))
+
+    def _head(self) -> tuple[int, int, int]:
+        return _MAILBOX.unpack(os.pread(self.descriptor, _MAILBOX.size, self.offset))
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One local rank of one group."""
+
+    identity: Identity
+    mailbox: Mailbox
+    pid: int | None
+    """None once it has left the group, and 0 outside our PID namespace."""
+
+
+def links_of(pid: int | str) -> Iterator[str]:
+    """The paths to the segments that a process holds."""
+    for name in sorted(os.listdir(f"/proc/{pid}/fd"), key=int):
+        with contextlib.suppress(FileNotFoundError):
+            if os.readlink(path := f"/proc/{pid}/fd/{name}") == LINK:
+                yield path
+
+
+def open_segment(link: str) -> int:
+    """The process may have reused the descriptor by now, and opening a pipe or a device has effects."""
+    handle = os.open(link, os.O_PATH)
+    try:
+        if os.readlink(own_link := f"/proc/self/fd/{handle}") != LINK:
+            raise FileNotFoundError(link)
+        if os.fstat(handle).st_uid != os.geteuid():
+            raise PermissionError(link)
+        return os.open(own_link, os.O_RDWR)
+    finally:
+        os.close(handle)
+
+
+def seats_in(descriptor: int) -> list[Seat]:
+    header = os.pread(descriptor, _HEADER.size, 0).ljust(_HEADER.size, b"\0")
+    magic, format_, ranks, first, size = _HEADER.unpack(header)
+    if magic != _MAGIC:
+        raise Unreadable(
+            f"the shared memory named myext is not a segment of myext {__version__}, "
+            "but of an older version or of another program"
+        )
+    if format_ != _FORMAT:
+        raise Unreadable(_other_version("another version of myext"))
+    if ranks > _MOST_RANKS or size < _ANSWER_OFFSET or first + ranks * size != os.fstat(descriptor).st_size:
+        raise Unreadable(_DAMAGED)
+    mailboxes = [Mailbox(descriptor, first + local_rank * size, size) for local_rank in range(ranks)]
+    return [
+        Seat(identity, mailbox, _lock_holder(descriptor, local_rank))
+        for local_rank, mailbox in enumerate(mailboxes)
+        if (identity := mailbox.identity())
+    ]
+
+
+def _other_version(theirs: str) -> str:
+    return f"the job runs {theirs}, and this is version {__version__}. Use the job's own Python."
+
+
+def _lock_holder(descriptor: int, local_rank: int) -> int | None:
+    """A forked child, such as a DataLoader worker, holds the segment too, but never a lock."""
+    query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, local_rank, 1, 0)
+    kind, _, _, _, pid = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, query))
+    return None if kind == fcntl.F_UNLCK else pid
