@@ -57,7 +57,8 @@ struct Stall {
   int32_t awaited = kNoRank;  // A global rank that it is known to wait for.
   BlockedThread blocked = BlockedThread::kNone;
   uint8_t any_source = 0;
-  std::array<char, 54> call{};  // Empty if there is none.
+  uint8_t in_transit = 0;
+  std::array<char, 53> call{};  // Empty if there is none.
   std::array<char, 20> group_name{};
 };
 

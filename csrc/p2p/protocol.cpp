@@ -300,8 +300,8 @@ std::vector<Protocol::OpenMessage> Protocol::sample() const {
   std::vector<OpenMessage> sample;
   for (const Key& key : keys) {
     const Message& message = *open_.at(key);
-    sample.push_back({message.signature, message.tag, message.serial, message.moved, message.waited_for,
-                      message.deadline.has_value(), message.sleepers.foremost()});
+    sample.push_back({message.signature, message.tag, message.serial, message.moved, message.on_wire,
+                      message.waited_for, message.deadline.has_value(), message.sleepers.foremost()});
   }
   return sample;
 }

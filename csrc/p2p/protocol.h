@@ -32,6 +32,7 @@ class Protocol {
     int tag;
     uint64_t serial;
     size_t moved;
+    bool on_wire;
     bool waited_for;
     bool has_timer;
     BlockedThread blocked;

@@ -19,6 +19,7 @@ Json wait_value(const Stall& stall, const std::string& call, const std::string& 
                      {"sequence", stall.sequence != 0 ? Json(stall.sequence) : Json()},
                      {"thread", thread_value(stall.blocked)},
                      {"any_source", stall.any_source != 0},
+                     {"in_transit", stall.in_transit != 0},
                      {"awaited", awaited}});
 }
 

@@ -72,6 +72,7 @@ std::vector<Wait> WatchedGroup::open_calls() const {
                      .progress = message.moved,
                      .tag = message.tag,
                      .wanted = message.waited_for || message.has_timer,
+                     .in_transit = message.on_wire,
                      .blocked = std::max(message.blocked, message.has_timer ? on_futures : BlockedThread{})});
   }
   return calls;
@@ -124,7 +125,8 @@ Stall WatchedGroup::summarise(const Wait& wait) const {
               .group = settings.id,
               .seconds = static_cast<float>(wait.seconds()),
               .blocked = wait.blocked,
-              .any_source = wait.any_source()};
+              .any_source = wait.any_source(),
+              .in_transit = wait.in_transit};
   const std::vector<int> late = wait.any_source() ? std::vector<int>{} : awaited(wait, {});
   if (!late.empty()) stall.awaited = topology().global_ranks()[late.back()];
   copy_abridged(wait.describe(topology()), stall.call);

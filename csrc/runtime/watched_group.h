@@ -39,7 +39,8 @@ struct Wait {
   uint64_t number;    // Among those of its type.
   uint64_t progress;  // Changes when it moves.
   int tag = 0;
-  bool wanted = true;  // A message may be posted long before it is.
+  bool wanted = true;       // A message may be posted long before it is.
+  bool in_transit = false;  // The network has it, and does not tell whether it moves.
   BlockedThread blocked = BlockedThread::kNone;
   Clock::time_point first_seen{};
   int warnings = 0;

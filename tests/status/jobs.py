@@ -84,4 +84,4 @@ def steady(text):
 
 
 def functions_of(rank):
-    return [frame.function for frame in rank.stacks[0]]
+    return [frame.function for stack in rank.stacks[:1] for frame in stack]

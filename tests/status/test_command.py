@@ -68,7 +68,7 @@ job of 2 ranks, stuck for N s: rank 0 waits for rank 1 on host ESCAPED
     # Format 1: fields may be added, and these stay.
     rates = {"calls_per_second": 0, "bytes_per_second": 0, "time_waiting": 0, "waiting_caused": 0}
     wait = {"call": "all_reduce SUM float32[12]", "group": "default", "sequence": 2, "awaited": [1]}
-    wait |= {"any_source": False, "blocking": True}
+    wait |= {"any_source": False, "blocking": True, "in_transit": False}
     ranks = [
         {"rank": 0, "host": "a", "waits": [wait], "stacks": [], "flight_record": None, **rates},
         {"rank": 1, "host": ODD_HOST, "waits": [], "flight_record": None, **rates},

@@ -12,8 +12,19 @@ import torch.distributed as dist
 from expecttest import assert_expected_inline
 
 from tests.faults.jobs import LARGE, await_marks, ddp_loss, mark, stop
+from tests.hosts.namespaces import linked_namespaces
 from tests.placements import NCCL, placed
-from tests.status.jobs import functions_of, in_the_loader, look, run_observed, status_json, steady, waiting
+from tests.status.jobs import (
+    announce,
+    functions_of,
+    in_the_loader,
+    look,
+    pids_of,
+    run_observed,
+    status_json,
+    steady,
+    waiting,
+)
 from torch_ext._status.model import Wait
 from torch_ext._status.text import describe
 from torch_ext._status.wait_graph import find_cycle, find_roots
@@ -188,6 +199,37 @@ job of 4 ranks, stopped
   ranks 0, 1  are stopped (pids N, on host a)
   ranks 2, 3  are stopped (pids N, on host b)""",
     )
+
+
+@pytest.mark.parametrize("message", [True, False])
+def test_a_slow_link_is_no_deadlock(message):
+    def transfer(rank):
+        with contextlib.suppress(dist.DistBackendError):
+            if message:
+                (dist.recv if rank else dist.send)(torch.ones(4 * LARGE), 1 - rank)
+            else:
+                dist.all_reduce(torch.ones(4 * LARGE))
+
+    def body(rank):
+        announce(rank)
+        with ThreadPoolExecutor() as pool:
+            seen = pool.submit(observe) if rank == 0 else None
+            transfer(rank)
+            return seen.result()
+
+    def observe():
+        (other,) = pids_of([1])
+        while (job := status_json(other)["jobs"][0])["stuck_seconds"] is None or job["stuck_seconds"] < 1:
+            pass
+        os.kill(other, signal.SIGKILL)
+        dist.group.WORLD.abort()
+        return job
+
+    with linked_namespaces() as link:
+        link.throttle("1mbit")
+        job = link.run(body, "ab", casualties=[1])[0]
+    assert (job["state"], job["cycle"], job["roots"]) == ("stuck", [], [])
+    assert [wait["blocking"] for rank in job["ranks"] for wait in rank["waits"]] == [True, True]
 
 
 def waits_of(edges, any_source=()):

@@ -40,10 +40,7 @@ def examine(jobs: Sequence[Job], dump: bool = False) -> list[JobStatus]:
 class _Examination:
     def __init__(self, job: Job, before: Answers, now: Answers) -> None:
         self._job = job
-        self._ranks = {
-            rank: Rank(rank, seat.identity.host, seat.pid or None, _state_of(seat, seat in now))
-            for rank, seat in job.seats.items()
-        }
+        self._ranks = {rank: _rank_in(seat, answered=seat in now) for rank, seat in job.seats.items()}
         self._replies = {rank: now[seat]["waits"] for rank, seat in job.seats.items() if seat in now}
         self._errors = list(
             dict.fromkeys(error for each in self._replies.values() for error in each["errors"])
@@ -116,9 +113,10 @@ class _Examination:
             group=fields["group"],
             sequence=fields["sequence"],
             seconds=round(fields["seconds"], 1),
-            awaited=sorted(fields["awaited"]),
+            awaited=sorted(other for other in fields["awaited"] if not self._has_come(other, rank, fields)),
             any_source=fields["any_source"],
             blocking=fields["thread"] == "main",
+            in_transit=fields["in_transit"],
         )
         rank.waits.append(wait)
         if fields["thread"] == "other":
@@ -126,6 +124,15 @@ class _Examination:
         # A job that moves may well keep a message posted.
         if fields["wanted"] and (wait.sequence or not self._is_moving):
             self._wanted.setdefault(rank.rank, []).append(wait)
+
+    def _has_come(self, other: int, waiter: Rank, wait: Reply) -> bool:
+        """A host whose link is full misses a survey and seems late, but may have answered us itself."""
+        if not wait["sequence"] or other not in self._replies:
+            return False
+        own, theirs = self._job.seats.get(waiter.rank), self._job.seats[other]
+        if own and own.mailbox.descriptor == theirs.mailbox.descriptor:  # Hosts may share a name.
+            return False
+        return self._replies[other]["entered"].get(str(wait["group_id"]), 0) >= wait["sequence"]
 
     def _add_hosts(self) -> None:
         for reply in self._replies.values():
@@ -183,8 +190,9 @@ class _Examination:
             member.seconds_waited_for = caused_ever[str(rank)]
 
 
-def _state_of(seat: Seat, answered: bool) -> str:
-    if seat.pid is None:
-        return "gone"
-    state = processes.state_of(seat.pid) or "alive"
-    return state if answered or state == "stopped" else "unresponsive"
+def _rank_in(seat: Seat, answered: bool) -> Rank:
+    rank, host = seat.identity.rank, seat.identity.host
+    if seat.pid is None or seat.has_left():
+        return Rank(rank, host, state="gone")
+    state = processes.state_of(seat.pid)
+    return Rank(rank, host, seat.pid or None, state if answered or state == "stopped" else "unresponsive")

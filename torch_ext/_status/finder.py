@@ -111,8 +111,8 @@ class Finder(contextlib.ExitStack):
 
 
 def _job_from(members: list[Seat]) -> Job:
-    """A rank is asked in its largest group, which is likely to last the longest."""
-    members = sorted(members, key=lambda seat: (seat.pid is not None, seat.identity.size))
-    seats = {seat.identity.rank: seat for seat in members}
+    """A rank is asked in the first of its largest groups, which is likely to last the longest."""
+    members = sorted(members, key=lambda seat: (seat.pid is None, -seat.identity.size))
+    seats = {seat.identity.rank: seat for seat in reversed(members)}
     size = max(len(seats), *(seat.identity.size for seat in members))
     return Job(dict(sorted(seats.items())), size, frozenset(seat.identity.group for seat in members))

@@ -19,6 +19,8 @@ class Wait:
     """Any one of the awaited ranks would do."""
     blocking: bool
     """The program cannot go on without it."""
+    in_transit: bool = False
+    """A message that is on the network, where it may well be moving."""
 
 
 @dataclass(frozen=True)

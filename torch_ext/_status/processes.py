@@ -11,10 +11,10 @@ def all_pids() -> list[int]:
     return sorted(int(name) for name in os.listdir("/proc") if name.isdigit())
 
 
-def state_of(pid: int) -> str | None:
+def state_of(pid: int) -> str:
     """Of the main thread."""
     fields = _stat(pid)
-    return _STATES.get(fields[0]) if fields else None
+    return _STATES.get(fields[0], "alive") if fields else "alive"
 
 
 def parents() -> dict[int, int]:

@@ -90,8 +90,12 @@ class Seat:
 
     identity: Identity
     mailbox: Mailbox
+    local_rank: int
     pid: int | None
-    """None once it has left the group, and 0 outside our PID namespace."""
+    """None if it had left the group when it was found, and 0 outside our PID namespace."""
+
+    def has_left(self) -> bool:
+        return _lock_holder(self.mailbox.descriptor, self.local_rank) is None
 
 
 def links_of(pid: int | str) -> Iterator[str]:
@@ -129,7 +133,7 @@ def seats_in(descriptor: int) -> list[Seat]:
         raise Unreadable(_DAMAGED)
     mailboxes = [Mailbox(descriptor, first + local_rank * size, size) for local_rank in range(ranks)]
     return [
-        Seat(identity, mailbox, _lock_holder(descriptor, local_rank))
+        Seat(identity, mailbox, local_rank, _lock_holder(descriptor, local_rank))
         for local_rank, mailbox in enumerate(mailboxes)
         if (identity := mailbox.identity())
     ]

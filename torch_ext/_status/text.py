@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from torch_ext._status.model import Frame, JobStatus, Rank, Wait
 
 _SHORTEST_RANGE = 4
-_FRAMES_OF_OTHER_THREADS = 4
+_FRAMES_OF_BYSTANDERS = 4
 _MOST_PIDS = 8
 _CONDITIONS = {
     "stopped": "stopped",
@@ -40,7 +40,8 @@ class _Description:
     def __init__(self, job: JobStatus) -> None:
         self._job = job
         self._host_of = {rank.rank: rank.host for rank in job.ranks}
-        self._spans_hosts = len(set(self._host_of.values())) > 1
+        remote = any(not rank.pid and rank.state != "gone" for rank in job.ranks)
+        self._spans_hosts = remote or len(set(self._host_of.values())) > 1
         self._moving = [rank for rank in job.ranks if rank.calls_per_second]
 
     def lines(self) -> Iterator[str]:
@@ -123,17 +124,19 @@ class _Description:
         lines += [f"{has} pending: {self._call(wait)}" for wait in rank.waits if not wait.blocking]
         if rank.rank in self._job.roots and rank.state == "alive" and not rank.stacks:
             lines.append("  run status on that host for the stack")
+        culprits = self._job.roots + self._job.cycle
         for index, stack in enumerate(rank.stacks):
+            in_full = index == 0 and (rank.rank in culprits or not culprits)
             if index:
                 lines.append("  another thread:")
-            lines += [f"  {_frame(frame)}" for frame in stack[: _FRAMES_OF_OTHER_THREADS if index else None]]
+            lines += [f"  {_frame(frame)}" for frame in stack[: None if in_full else _FRAMES_OF_BYSTANDERS]]
         return lines
 
     def _call(self, wait: Wait) -> str:
         group = f"group {wait.group}" if wait.group.isdecimal() else f'"{wait.group}"'
         place = f"collective {wait.sequence} of {group}" if wait.sequence else f"in {group}"
         whom = f" for {self._with_hosts(wait.awaited)}" if wait.awaited and not wait.any_source else ""
-        return f"{wait.call} ({place}){whom}"
+        return f"{wait.call} ({place}){whom}{', in transit' * wait.in_transit}"
 
     def _where(self, ranks: Sequence[Rank]) -> str:
         first = ranks[0]

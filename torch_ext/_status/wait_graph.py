@@ -23,6 +23,8 @@ def find_cycle(waits: WaitsByRank) -> list[int]:
     trapped = set(waits)
 
     def may_end(wait: Wait) -> bool:
+        if wait.in_transit:
+            return True
         return not trapped.issuperset(wait.awaited) if wait.any_source else trapped.isdisjoint(wait.awaited)
 
     # Of several waits it is not known which one the program needs first.
