@@ -89,6 +89,7 @@ void Communicator::drain() {
 void Communicator::prepare_for_exit() {
   control_.liveness.declare(Presence::kExited);
   drain();
+  failure().notice();
   if (Transport* gpu = router_.gpu()) gpu->prepare_for_exit();
   router_.host().prepare_for_exit();
 }
@@ -104,6 +105,7 @@ void Communicator::close() {
   queue_.abandon(std::make_exception_ptr(abandonment(topology(), "called destroy with operations pending")));
   if (Transport* gpu = router_.gpu()) gpu->close();
   if (failure().happened()) *final_failure_ = failure().get();
+  unwatch();
   control_.liveness.leave();
   router_.host().close();
 }
