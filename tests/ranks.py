@@ -91,7 +91,8 @@ def run_ranks(body, world_size, *, backend="myext", env=None, casualties=(), gro
         try:
             for rank in range(world_size):
                 extra = env(rank) if callable(env) else env or {}
-                environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **extra}
+                usual = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_FR_DUMP_TEMP_FILE": f"{folder}/flight-record-"}
+                environment = {**os.environ, **usual, **extra}
                 pipe, child_end = _CONTEXT.Pipe()
                 job = (pickled_body, rank, world_size, backend, group_timeout, environment, folder, child_end)
                 processes.append(_CONTEXT.Process(target=_rank_main, args=job))

@@ -6,11 +6,13 @@ from tests.sources import ROOT, imports_in, python_modules
 
 PYTHON_LAYERS = (
     "__version__",
+    "_status",
     "_compat",
     "_build",
     "_C",
     "_deaths",
     "inspection",
+    "flight_recorder",
     "subgroups",
     "_intercept",
     "_capture",

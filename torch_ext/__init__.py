@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # The redundant aliases mark these as public.
     from torch_ext.analysis import analyze as analyze
     from torch_ext.analysis import dry_run as dry_run
     from torch_ext.default_group import ensure_process_group as ensure_process_group
+    from torch_ext.flight_recorder import dump_flight_record as dump_flight_record
     from torch_ext.inspection import group_info as group_info
     from torch_ext.subgroups import HierarchicalModelAverager as HierarchicalModelAverager
     from torch_ext.subgroups import new_subgroups as new_subgroups
@@ -26,6 +27,7 @@ _MODULE_OF = {
     "Report": "analysis",
     "analyze": "analysis",
     "dry_run": "analysis",
+    "dump_flight_record": "flight_recorder",
     "enable_tracing": "tracing",
     "ensure_process_group": "default_group",
     "group_info": "inspection",

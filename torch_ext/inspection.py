@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 import torch.distributed as dist
@@ -74,6 +74,8 @@ class GroupInfo:
     """None for a group on one host."""
     failed_ranks: tuple[int, ...] = ()
     """The global ranks of the members that are known to have died."""
+    waited_for: dict[int, float] = field(default_factory=dict)
+    """For each member's global rank, the seconds that this rank has waited because that one came last."""
 
 
 def group_info(group: dist.ProcessGroup | None = None) -> GroupInfo:
@@ -111,6 +113,7 @@ def group_info(group: dist.ProcessGroup | None = None) -> GroupInfo:
         replaces=tuple(sorted(set(backend._aliases) - {backend.name()})),
         network=Network(network[0], tuple(network[1])) if network else None,
         failed_ranks=witness_of(group).failed_ranks(),
+        waited_for=sys.modules["torch_ext._C"].waited_for(backend),
     )
 
 

@@ -10,13 +10,15 @@ namespace {
 
 struct RecordHeader {
   Signature signature;
+  Rounds::Arrival arrival{};
   uint64_t payload_bytes = 0;
 
   static size_t record_bytes(size_t payload_bytes) {
     return round_up_to_line(sizeof(RecordHeader) + payload_bytes);
   }
 };
-static_assert(sizeof(RecordHeader) == kCacheLine, "payloads must be aligned for every dtype");
+static_assert(sizeof(RecordHeader) % alignof(std::max_align_t) == 0,
+              "payloads must be aligned for every dtype");
 
 }  // namespace
 
@@ -41,6 +43,7 @@ void Hierarchy::begin(const Call& call, const WaitPolicy& policy, bool only_comp
   if (verdict_pending_ && !leads()) rounds_.publish_description();
   rounds_.meet();
   rounds_at_verdict_ = rounds_.count();
+  if (verdict_pending_ && leads()) arrival_ = rounds_.last_arrival();
   if (!rounds_.merged_signature().disputed()) return;
   if (!verdict_pending_) rounds_.fail_with_disagreement();
   compare();
@@ -56,11 +59,12 @@ void Hierarchy::compare() {
 void Hierarchy::end() {
   compare();
   if (rounds_.count() == rounds_at_verdict_) rounds_.meet();
+  rounds_.charge_lateness();
 }
 
 Bytes Hierarchy::room_for_payload(size_t bytes) {
   const Bytes record = grown(records_, RecordHeader::record_bytes(bytes));
-  const RecordHeader header{rounds_.merged_signature(), bytes};
+  const RecordHeader header{rounds_.merged_signature(), arrival_, bytes};
   std::memcpy(record.data(), &header, sizeof(header));
   return record.subspan(sizeof(header), bytes);
 }
@@ -76,6 +80,7 @@ Pieces Hierarchy::exchange_payloads(size_t largest) {
   const Bytes records = grown(records_, hosts * room);  // This host's, then those of its successors.
   payloads_.resize(hosts);
   Signature merged = rounds_.merged_signature();
+  Rounds::Arrival last_arrival = arrival_;
   int known = 0;
   size_t filled = 0;
   const auto read_record = [&] {
@@ -83,6 +88,7 @@ Pieces Hierarchy::exchange_payloads(size_t largest) {
     std::memcpy(static_cast<void*>(&header), &records[filled], sizeof(header));
     if (header.payload_bytes > largest) throw std::runtime_error("another host is in a different call");
     if (known > 0) merged.merge(header.signature);
+    last_arrival = std::max(last_arrival, header.arrival);
     payloads_[(topology_.host() + known++) % hosts] =
         records.subspan(filled + sizeof(header), header.payload_bytes);
     filled += RecordHeader::record_bytes(header.payload_bytes);
@@ -99,7 +105,9 @@ Pieces Hierarchy::exchange_payloads(size_t largest) {
     batch->wait(rounds_.policy());
     for (int record = 0; record < count; ++record) read_record();
   }
-  if (judges && !merged.agreed()) fail_with_disagreement();
+  if (!judges) return payloads_;
+  rounds_.note_last_arrival(arrival_, last_arrival);
+  if (!merged.agreed()) fail_with_disagreement();
   return payloads_;
 }
 

@@ -84,6 +84,7 @@ class Hierarchy {
 
   uint64_t sequence_ = 0;
   bool verdict_pending_ = false;
+  Rounds::Arrival arrival_{};
   uint64_t rounds_at_verdict_ = 0;
   std::vector<std::byte> records_;
   std::vector<Bytes> payloads_;

@@ -1,7 +1,5 @@
 #include "control/rounds.h"
 
-#include <utility>
-
 namespace myext {
 
 Rounds::Rounds(const Topology& topology, const Layout& layout, FirstFailure& failure, FaultDetector& detector)
@@ -38,10 +36,10 @@ void Rounds::meet() {
         bell, spin_.for_peer(arrived_, policy_.spin), [this] { return all_arrived(); },
         [this](Clock::time_point start) { check(start); });
   }
-  if (announcing_) lateness_ = {round_, topology_.local_members()[last_to_arrive(waited)], waited};
-  // On several hosts the leader may know of a later rank by the next round.
-  if (!announcing_ || judge_ == Judge::kHere) charge_lateness();
-  if (announcing_) compare();
+  if (!announcing_) return;
+  lateness_ = {round_, topology_.local_members()[last_to_arrive(waited)], waited};
+  if (judge_ == Judge::kHere) charge_lateness();
+  compare();
 }
 
 // A rank that spins sees the others arrive. One that may have slept asks who woke it.
@@ -53,20 +51,16 @@ int Rounds::last_to_arrive(Clock::duration waited) const {
 }
 
 void Rounds::note_last_arrival(const Arrival& own, const Arrival& last) {
-  if (last != own) {
-    Latecomer& latecomer = layout_.host().latecomer;
-    latecomer.rank = static_cast<int>(last.rank);
-    latecomer.delay = std::chrono::nanoseconds(wall_time() - own.time);
-    latecomer.round = lateness_.round;
-  }
-  charge_lateness();
+  if (last == own) return;
+  Latecomer& latecomer = layout_.host().latecomer;
+  latecomer.rank = static_cast<int>(last.rank);
+  latecomer.delay = std::chrono::nanoseconds(wall_time() - own.time);
+  latecomer.round = lateness_.round;
 }
 
 void Rounds::charge_lateness() {
-  const uint64_t round = std::exchange(lateness_.round, 0);
-  if (round == 0) return;
   const Latecomer& latecomer = layout_.host().latecomer;
-  if (judge_ == Judge::kCaller && latecomer.round == round) {
+  if (judge_ == Judge::kCaller && latecomer.round == lateness_.round) {
     detector_.waited_for().charge(latecomer.rank, lateness_.waited + latecomer.delay.load());
   } else {
     detector_.waited_for().charge(lateness_.rank, lateness_.waited);

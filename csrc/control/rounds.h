@@ -46,6 +46,8 @@ class Rounds {
   // For a leader, right after the call's first round: this host's, and then the last of all hosts'.
   Arrival last_arrival() const { return {wall_time(), lateness_.rank}; }
   void note_last_arrival(const Arrival& own, const Arrival& last);
+  // With `Judge::kCaller`, each rank calls it once its leader has heard from the other hosts.
+  void charge_lateness();
 
   // A description can be read once its writer has passed a later round.
   void publish_description();
@@ -56,7 +58,7 @@ class Rounds {
  private:
   // This rank's wait in a call's first round, until it is charged.
   struct Lateness {
-    uint64_t round;  // 0 once it is.
+    uint64_t round;
     int rank;
     Clock::duration waited;
   };
@@ -65,7 +67,6 @@ class Rounds {
   bool all_arrived();
   void check(Clock::time_point start);
   int last_to_arrive(Clock::duration waited) const;
-  void charge_lateness();
   void compare();
 
   const Topology& topology_;

@@ -301,7 +301,7 @@ std::vector<Protocol::OpenMessage> Protocol::sample() const {
   const std::scoped_lock lock(mutex_);
   std::set<Key> keys = waited_for_;
   if (const auto timer = timers_.begin(); timer != timers_.end()) {
-    keys.emplace(timer->second.signature.root, timer->first.second);
+    keys.emplace(timer->second.timer.signature.root, timer->first.second);
   }
   for (int peer : peers) {
     if (const auto oldest = open_.lower_bound({peer, 0}); oldest != open_.end()) keys.insert(oldest->first);

@@ -3,6 +3,7 @@
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "c10d/errors.h"
+#include "control/blocked_threads.h"
 #include "p2p/progress_engine.h"
 #include "runtime/callbacks.h"
 
@@ -57,6 +58,7 @@ void add_done_callback(const PythonFuture& future, py::function callback) {
 // In a callback, this thread may be the one that would have completed the future.
 py::object wait(const PythonFuture& future) {
   const py::gil_scoped_release released;
+  const BlockedThreads::Stay blocked(blocked_on_futures);
   if (CallbackScheduler* scheduler = CallbackScheduler::current()) {
     const auto done = [&] { return future->done(); };
     translating_errors([&] { scheduler->catch_up(done); });

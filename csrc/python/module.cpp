@@ -11,6 +11,7 @@
 #include "python/interpreter.h"
 #include "python/network.h"
 #include "python/python_device.h"
+#include "python/status.h"
 #include "python/survival.h"
 
 namespace myext {
@@ -25,7 +26,7 @@ py::list recent_operations(const Backend& backend) {
   for (const History::Record& record : communicator->history().recent()) {
     operations.append(py::make_tuple(name_of(record.signature.kind),
                                      record.signature.describe(communicator->topology()), record.sequence,
-                                     record.bytes, kStates.at(static_cast<size_t>(record.state))));
+                                     record.sizes.bytes, kStates.at(static_cast<size_t>(record.state))));
   }
   return operations;
 }
@@ -142,8 +143,8 @@ void define(py::module_& module) {
   py::class_<NullBackend, c10d::Backend, c10::intrusive_ptr<NullBackend>>(module, "NullBackend")
       .def(py::init<int, int>());
 
-  module.def("create_segment",
-             [](int local_size) { return os::Segment::create_file(Layout::bytes_for(local_size)); });
+  define_status(module);
+  module.def("create_segment", &create_segment);
   module.def("vector_width", [] { return kernels::name_of(kernels::vector_width()); });
   module.def("set_inside_trace", [](bool inside) { return std::exchange(inside_trace, inside); });
   module.def("order_callbacks_of", &order_callbacks_of);

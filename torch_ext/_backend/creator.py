@@ -4,7 +4,6 @@ import copyreg
 import functools
 import os
 import pickle
-import secrets
 import signal
 import socket
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from torch_ext import __version__
-from torch_ext._backend import launcher, replacement
+from torch_ext._backend import launcher, monitor, replacement
 from torch_ext._backend.bootstrap.channel import BootstrapChannel, GroupSpec, spell
 from torch_ext._backend.bootstrap.rendezvous import Bootstrap
 from torch_ext._backend.cores import cpu_quota, usable_cores
@@ -45,13 +44,13 @@ class _Load:
 class _PeerInfo:
     """What each rank tells the others first. It travels as JSON."""
 
-    nonce: str
     host_id: str
     host_name: str
     settings: dict[str, str]
     cpus: list[int]
     quota: float
     load: list[int] | None
+    token: str
 
 
 # A subgroup competes for cores with all ranks of the job.
@@ -81,10 +80,10 @@ def create_group(
 
 def merge_groups(store: dist.Store, name: str, rank: int, size: int, timeout: timedelta) -> "Backend":
     """The ranks come from several jobs, so no global rank names them."""
-    return _create(GroupSpec(store, name, rank, range(size), timeout, lambda rank: None), None)
+    return _create(GroupSpec(store, name, rank, range(size), timeout, lambda rank: None), None, merged=True)
 
 
-def _create(spec: GroupSpec, nccl_options: Any) -> "Backend":
+def _create(spec: GroupSpec, nccl_options: Any, merged: bool = False) -> "Backend":
     with Bootstrap(spec) as bootstrap:
         peers = [_PeerInfo(**fields) for fields in bootstrap.all_gather(lambda: vars(_describe_self()))]
         bootstrap.channel.raise_any(_differing_settings(peers, spec.global_ranks))
@@ -99,8 +98,9 @@ def _create(spec: GroupSpec, nccl_options: Any) -> "Backend":
         network = peers[spec.rank].settings["MYEXT_NETWORK"]
         engine = connect_hosts(bootstrap, network, host_of) if spans_hosts else None
         backend = _assemble(bootstrap.channel, control, engine, peers, host_of, nccl_options)
-        backend._enrol(peers[0].nonce, lifelines)
+        backend._enrol(peers[0].token, lifelines)
         del control, engine  # The backend alone decides when the peers see it leave.
+        monitor.watch(backend, spec, peers[0].token, host_names[host_of[spec.rank]], merged)
         bootstrap.channel.finish()
     _extend_torch()
     enable_tracing()
@@ -112,16 +112,17 @@ def _create(spec: GroupSpec, nccl_options: Any) -> "Backend":
 
 def _describe_self() -> _PeerInfo:
     settings = Settings.from_environment()
+    monitor.MonitorSettings.from_environment()  # A bad one then raises on all ranks.
     loader.load()
     load = _load_of_world if dist.is_initialized() else None
     return _PeerInfo(
-        nonce=secrets.token_hex(16),
         host_id=settings.host_id.casefold(),
         host_name=settings.host_id or socket.gethostname(),
         settings={**settings.shared(), "the myext version": __version__},
         cpus=sorted(os.sched_getaffinity(0)),
         quota=cpu_quota(),
         load=[load.cores, load.job_ranks] if load else None,
+        token=monitor.new_token(),
     )
 
 

@@ -1,11 +1,11 @@
-"""The command line: ``python -m torch_ext {build,bench,doctor,survive}``."""
+"""The command line: ``python -m torch_ext``."""
 
 import argparse
 import sys
 
 from torch_ext._build.compiler import BuildError
 from torch_ext._build.loader import build_in_use
-from torch_ext._cli import bench, survive
+from torch_ext._cli import bench, status, survive
 from torch_ext._register import register
 
 
@@ -33,6 +33,7 @@ def main() -> int:
     ):
         parsers[name] = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         parsers[name].set_defaults(run=run)
+    commands.add_parser("status", help=status.SUMMARY)  # `__main__` runs it.
     bench.add_arguments(parsers["bench"])
     survive.add_arguments(parsers["survive"])
     arguments = parser.parse_args()
