@@ -11,6 +11,7 @@ from torch.distributed import distributed_c10d as c10d
 # Each is an owner and a name, to patch.
 TABLE = (c10d, "_world")
 GROUP_MAKER = (c10d, "_new_process_group_helper")
+UNREGISTER_ALL = (c10d, "_unregister_all_process_groups")
 
 
 def copy_table() -> Any:
@@ -20,6 +21,15 @@ def copy_table() -> Any:
             value = getattr(c10d._world, name)
             setattr(table, name, copy.copy(value) if isinstance(value, dict | list) else value)
     table.tags_to_pg = {tag: list(groups) for tag, groups in table.tags_to_pg.items()}
+    return table
+
+
+def empty_table() -> Any:
+    table = copy_table()
+    for value in vars(table).values():
+        if isinstance(value, dict | list):
+            value.clear()
+    table.group_count = 1  # The default group has had its name.
     return table
 
 

@@ -34,16 +34,14 @@ class OpCounter(Mode):
         kwargs = kwargs or {}
         if any(map(is_wrapper, types)):
             return NotImplemented  # DTensor and its kin go first, and the ops on their shards come back here.
-        name = counting.name_of(func)
-        has_formula = counting.registered_formula(func) or name in _NEVER_SPLIT
-        if not has_formula and (parts := counting.composite_kernel(func, args)):
-            with self:  # Autograd splits such an op before a mode sees it, but not under inference_mode.
+        if parts := parts_of(func, args):
+            with self:
                 return parts(*args, **kwargs)
         result = func(*args, **kwargs)
         if not counting.is_inferring_shapes(frames()):
-            cost = _cost(func, name, args, kwargs, result)
+            cost = cost_of(func, args, kwargs, result)
             if cost or not counting.is_free(func):
-                self._record(name, cost)
+                self._record(counting.name_of(func), cost)
         return result
 
 
@@ -51,8 +49,17 @@ class OpCounter(Mode):
 _NEVER_SPLIT = {name for name in op_families.MATMULS if "fbgemm" in name}
 
 
-def _cost(op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Cost | None:
-    registered = counting.registered_formula(op)
+def parts_of(op: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
+    """The kernel to count in place of an op that is made of others.
+
+    Autograd splits such an op before a mode sees it, but not under inference_mode.
+    """
+    has_formula = counting.registered_formula(op) or counting.name_of(op) in _NEVER_SPLIT
+    return None if has_formula else counting.composite_kernel(op, args)
+
+
+def cost_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Cost | None:
+    name, registered = counting.name_of(op), counting.registered_formula(op)
     if (name in PRODUCTS or name in PER_ELEMENT) and not counting.is_right(registered, op, args):
         first = result[0] if isinstance(result, tuple) else result
         call = OpCall(args, counting.arguments_by_name(op, args, kwargs), first)

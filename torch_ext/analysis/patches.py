@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._compat.wrappers.loans import Loans
+from .._compat.wrappers.loans import Hooks, Loans
 from .._intercept.patch import SharedPatch
 from ..tracing.local import active_mode, is_answering_locally
 
@@ -17,6 +17,11 @@ _lock = threading.Lock()
 
 def _current_loans() -> Loans | None:
     return getattr(active_mode(), "loans", None)
+
+
+def _is_alone() -> bool:
+    """A rank of a plan is not: it owns its wrappers, and has pretend peers to answer them."""
+    return not getattr(active_mode(), "has_peers", False)
 
 
 def _hook(owner: Any, name: str, hook: Callable[..., Any], applies: Callable[[], bool]) -> SharedPatch:
@@ -35,10 +40,15 @@ def _patches() -> list[SharedPatch]:
 
     stance = compiler.EagerStance(lambda: _current_loans() is not None, lambda: patches[0].original)
     patches: list[SharedPatch] = [SharedPatch(*compiler.STANCE, stance)]
-    for module in (compiler, ddp, fsdp1, fsdp2, objects, pipelining):
-        for hooks, applies in ((module.HOOKS, lambda: True), (module.PRETENCES, is_answering_locally)):
-            for owner, by_name in hooks.items():
-                patches += [_hook(owner, name, hook, applies) for name, hook in by_name.items()]
+    tables: list[tuple[Hooks, Callable[[], bool]]] = [(compiler.HOOKS, lambda: True)]
+    for module in (ddp, fsdp1, fsdp2, objects, pipelining):
+        tables += [
+            (module.HOOKS, _is_alone),
+            (module.PRETENCES, lambda: _is_alone() and is_answering_locally()),
+        ]
+    for hooks, applies in tables:
+        for owner, by_name in hooks.items():
+            patches += [_hook(owner, name, hook, applies) for name, hook in by_name.items()]
     return patches
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from .._compat.op_families import does_arithmetic, may_be_heavy
 from .collective import Collective
+from .text import format_count, format_size, printable, table, tally
 
 FORMAT_VERSION = 1
 
@@ -66,13 +67,13 @@ class Report:
         ]
         lines = [
             f"One forward pass on rank {self.rank} of {self.world_size}. FLOPs are multiply-adds",
-            *_table(rows),
+            *table(_HEADER, rows, _LEFT_ALIGNED),
         ]
         light = {
             op: n for op, n in self.unsupported_ops.items() if does_arithmetic(op) and not may_be_heavy(op)
         }
         if light:
-            lines.append(f"Counted as 0 FLOPs: {_tally(light)}")
+            lines.append(f"Counted as 0 FLOPs: {tally(light)}")
         if notice := heavy_ops_notice(self.unsupported_ops):
             lines.append(f"Warning: {notice}")
         return "\n".join(lines)
@@ -81,7 +82,7 @@ class Report:
 def heavy_ops_notice(unsupported_ops: dict[str, int]) -> str | None:
     if heavy := {op: count for op, count in unsupported_ops.items() if may_be_heavy(op)}:
         return (
-            f"the count leaves out ops that may be heavy: {_tally(heavy)}. "
+            f"the count leaves out ops that may be heavy: {tally(heavy)}. "
             "Give them a formula with torch.utils.flop_counter.register_flop_formula"
         )
     return None
@@ -98,49 +99,15 @@ _LEFT_ALIGNED = ("module", "collectives")
 
 
 def _row(name: str, flops: int, calls: list[Collective]) -> tuple[str, ...]:
-    printable = name if name.isprintable() else repr(name)
-    label = " " * (len(owners(name)) - 1) + (printable.replace("|", "\\|") or "(model)")
+    label = " " * (len(owners(name)) - 1) + (printable(name) or "(model)")
     if not calls:
-        return (label, _count(flops), "", "", "", "", "")
+        return (label, format_count(flops), "", "", "", "", "")
     return (
         label,
-        _count(flops),
-        _tally(Counter(call.kind for call in calls)),
-        _size(sum(call.input_bytes for call in calls)),
-        _size(sum(call.output_bytes for call in calls)),
-        _size(sum(call.ring_bytes for call in calls)),
-        _count(sum(call.reduce_flops for call in calls)),
+        format_count(flops),
+        tally(Counter(call.kind for call in calls)),
+        format_size(sum(call.input_bytes for call in calls)),
+        format_size(sum(call.output_bytes for call in calls)),
+        format_size(sum(call.ring_bytes for call in calls)),
+        format_count(sum(call.reduce_flops for call in calls)),
     )
-
-
-def _table(rows: list[tuple[str, ...]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(_HEADER, *rows, strict=True)]
-
-    def line(cells: tuple[str, ...]) -> str:
-        columns = zip(cells, widths, _HEADER, strict=True)
-        padded = (
-            cell.ljust(width) if title in _LEFT_ALIGNED else cell.rjust(width)
-            for cell, width, title in columns
-        )
-        return f"| {' | '.join(padded)} |"
-
-    return [line(_HEADER), line(tuple("-" * width for width in widths)), *map(line, rows)]
-
-
-def _tally(counts: dict[str, int]) -> str:
-    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items())
-
-
-def _count(value: int) -> str:
-    return _scaled(value, 1000, ("", "K", "M", "G", "T", "P"))
-
-
-def _size(value: int) -> str:
-    return _scaled(value, 1024, (" B", " KiB", " MiB", " GiB", " TiB", " PiB"))
-
-
-def _scaled(value: float, step: int, units: tuple[str, ...]) -> str:
-    power = 0
-    while round(value, 2) >= step and power < len(units) - 1:
-        value, power = value / step, power + 1
-    return f"{value:.2f}".rstrip("0").rstrip(".") + units[power]

@@ -20,10 +20,20 @@ _thread = threading.local()
 
 
 class World:
-    """A private copy of torch's table of groups, in which new groups need no peers."""
+    """A private copy of torch's table of groups, in which new groups need no peers.
 
-    def __init__(self, size: int | None, rank: int | None) -> None:
-        outer = dist.group.WORLD
+    It starts empty if it has `on_new_group`, which gets each subgroup that this rank joins, with the name that
+    torch gave it and its members.
+    """
+
+    def __init__(
+        self,
+        size: int | None,
+        rank: int | None,
+        on_new_group: Callable[[dist.ProcessGroup, str, list[int]], None] | None = None,
+    ) -> None:
+        self.on_new_group = on_new_group
+        outer = None if on_new_group else dist.group.WORLD
         outer_size, outer_rank = (outer.size(), outer.rank()) if outer else (1, 0)
         self.size = outer_size if size is None else _checked("world_size", size)
         self.rank = (outer_rank if outer_rank < self.size else 0) if rank is None else _checked("rank", rank)
@@ -38,7 +48,7 @@ class World:
         self._backend = dist.get_backend() if outer else "fake"
         self._names: list[str] = []
         self._members: dict[dist.ProcessGroup, tuple[int, ...]] = {}
-        self.table: Any = worlds.copy_table()
+        self.table: Any = worlds.empty_table() if on_new_group else worlds.copy_table()
 
     @contextmanager
     def entered(self) -> Iterator["World"]:
@@ -127,7 +137,16 @@ def _make_group(size: int, rank: int, ranks: list[int], backend: str, *args: Any
     if world.rank not in ranks:
         return dist.GroupMember.NON_GROUP_MEMBER, None
     group = world.new_group(size, rank, backend, kwargs.get("group_desc"), kwargs.get("pg_tag"))
+    if world.on_new_group:
+        _store, name, *_ = args
+        world.on_new_group(group, name, ranks)
     return group, world.table.pg_map[group][1]
+
+
+def _unregister_all_groups() -> None:
+    """destroy_process_group ends with this, which would take their names from the real groups too."""
+    if current_world() is None:
+        _unregister_patch.original()
 
 
 def _group_method_patch(name: str, pretend: Callable[[World, dist.ProcessGroup], int]) -> SharedPatch:
@@ -145,8 +164,10 @@ def _group_method_patch(name: str, pretend: Callable[[World, dist.ProcessGroup],
 
 _table_patch = SharedPatch(*worlds.TABLE, _TableOfThread())
 _make_group_patch = SharedPatch(*worlds.GROUP_MAKER, _make_group)
+_unregister_patch = SharedPatch(*worlds.UNREGISTER_ALL, _unregister_all_groups)
 _PATCHES = (
     _table_patch,
+    _unregister_patch,
     _make_group_patch,
     _group_method_patch("size", lambda world, group: len(world.members(group))),
     _group_method_patch("rank", lambda world, group: world.members(group).index(world.rank)),

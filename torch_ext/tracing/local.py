@@ -40,9 +40,9 @@ class LocalAnswers(Mode):
             return NotImplemented  # DTensor and its kin go first, and their collectives come back here.
         if isinstance(func, HigherOrderOperator):
             return func(*args, **kwargs)
-        if _needs_values(args, kwargs):
+        if (is_faking() or kwargs.get("device") == _META) and needs_values(args, kwargs):
             with unset_fake_temporarily():
-                return self._run(func, types, args, kwargs | ({"device": _CPU} if "device" in kwargs else {}))
+                return self._run(func, types, args, on_cpu(kwargs))
         return self._run(func, types, args, kwargs)
 
     def _run(self, func: OpOverload, types: Sequence[type], args: Sequence[Any], kwargs: Any) -> Any:
@@ -79,10 +79,12 @@ def answered(call: Call, size: int, rank: int) -> dist.Work:
     return finished_work(call.outputs)
 
 
-def _needs_values(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def on_cpu(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return kwargs | {"device": _CPU} if "device" in kwargs else kwargs
+
+
+def needs_values(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether torch is working out ranks or sizes for a meta or fake model, in tensors that it will read."""
-    if not is_faking() and kwargs.get("device") != _META:
-        return False
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     dtypes = [kwargs["dtype"]] if kwargs.get("dtype") else [tensor.dtype for tensor in tensors]
     is_integral = not any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)

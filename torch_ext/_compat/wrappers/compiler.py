@@ -109,4 +109,3 @@ HOOKS: Hooks = {
         "_validate_device": lambda *_: None,
     },
 }
-PRETENCES: Hooks = {}

@@ -7,12 +7,12 @@ from .loans import Loans
 
 def borrow_caches(loans: Loans) -> None:
     """Cached plans hold a mesh, and are found by any equal one, though its rank or its groups may differ."""
-    _clear_caches()
-    loans.callback(_clear_caches)
+    clear_caches()
+    loans.callback(clear_caches)
     loans.keep(_random, ["_rng_tracker"])  # Making it broadcasts a seed.
 
 
-def _clear_caches() -> None:
+def clear_caches() -> None:
     debug._clear_sharding_prop_cache()
     _redistribute._gen_transform_infos.cache_clear()
     _redistribute.clear_redistribute_planner_cache()

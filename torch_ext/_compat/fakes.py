@@ -1,0 +1,89 @@
+"""Fake tensors that stand for a program's own, and what an op does to its arguments."""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+__all__ = ["FakeTensor"]
+
+DEVICE_OP = torch.ops.prim.device.default
+NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+_READS_ONLY_METADATA = re.compile(r"copy_|fill_|zero_|.*_like|new_.*")  # Of its first argument.
+_UNINITIALISED = re.compile(r"(new_)?empty.*")
+_UNDECLARED_WRITES = ("running_mean", "running_var")
+# A gradient scaler asks it whether to skip the step. In the steady state nothing overflows.
+_KEEPS_ITS_VALUE = "found_inf"
+
+
+class Fakes(FakeTensorMode):
+    """Runs ops on fake tensors without being entered.
+
+    Under an entered FakeTensorMode torch behaves as if it were compiling: DTensor caches nothing, and
+    functional collectives wait at once.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+        # The memo refers weakly to each result, and Module.to refuses to swap such a tensor.
+        self.fake_tensor_converter.set_tensor_memo = lambda *_: None  # type: ignore[method-assign, assignment]
+
+    def __deepcopy__(self, memo: Any) -> "Fakes":
+        return self  # A copied tensor belongs to the same mode.
+
+    def may_turn_const(self, t: Tensor) -> bool:
+        return False  # torch's constants would outlive a collective that overwrites them.
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if isinstance(op, HigherOrderOperator):
+            with self:
+                return op(*args, **kwargs)
+        return self.dispatch(op, (), args, kwargs)
+
+    def like(self, tensor: Tensor, storage: torch.UntypedStorage) -> Tensor:
+        """A fake with the layout and device of `tensor`, on a meta `storage`."""
+        meta = torch.empty(0, dtype=tensor.dtype, device="meta")
+        meta.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        return FakeTensor(self, meta, tensor.device)
+
+
+@dataclass(frozen=True)
+class Effects:
+    """Arguments are given by their place in the schema and by their name."""
+
+    written: tuple[tuple[int, str], ...] = ()
+    unread: frozenset[int | str] = frozenset()
+    """Tensors whose values make no difference to the result."""
+    touches_data: bool = True
+    """False for a view, and for an op that only allocates."""
+    is_repeatable: bool = False
+    """Whether the arguments decide the result, and running it again does no harm."""
+
+
+@functools.cache
+def effects_of(op: OpOverload | HigherOrderOperator) -> Effects:
+    if isinstance(op, HigherOrderOperator):
+        return Effects()
+    arguments = list(enumerate(op._schema.arguments))
+    written = tuple(
+        (place, each.name)
+        for place, each in arguments
+        if (each.alias_info and each.alias_info.is_write and each.name != _KEEPS_ITS_VALUE)
+        or each.name in _UNDECLARED_WRITES
+    )
+    unread: set[int | str] = {each.name for _, each in arguments if each.is_out}
+    if _READS_ONLY_METADATA.fullmatch(op._opname):
+        unread.add(0)
+    is_view = op.is_view or torch.Tag.inplace_view in op.tags or op._opname == "_unsafe_view"
+    touches_data = not is_view and not _UNINITIALISED.fullmatch(op._opname)
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    is_repeatable = touches_data and not is_random and op.namespace in ("aten", "prims")
+    return Effects(written, frozenset(unread), touches_data, is_repeatable)

@@ -1,0 +1,124 @@
+"""A rank's fake tensors: makes them, and follows their memory and their values through ops."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._compat.dispatch import tree_map_only
+from .._compat.fakes import NEEDS_VALUES, Effects, Fakes, FakeTensor
+from .._compat.tensors import has_values
+from .events import Compute
+from .memory import Block, Memory
+from .places import current_place
+from .unknown import ValueNeeded
+from .values import LARGEST_BYTES, Contents, Layout, Lazy, derived, result_of
+
+
+def tensors_in(*values: Any) -> Iterator[Tensor]:
+    """As tree_leaves would find them in an op's arguments, in a fraction of its time."""
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(*value)
+
+
+def written_by(effects: Effects, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    return [*tensors_in(*(args[at] if at < len(args) else kwargs.get(name) for at, name in effects.written))]
+
+
+class Tensors:
+    def __init__(self, read: Callable[[Lazy | None], Any]) -> None:
+        self.memory = Memory()
+        self.refusal: ValueNeeded | None = None
+        """The last one. torch's argument parser swallows errors, and raises its own."""
+        self._read = read
+        self._fakes = Fakes()
+        self._stand_ins = WeakIdKeyDictionary()
+
+    def is_own(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fakes
+
+    def adopt(self, tensor: Tensor, during: Compute | None) -> Tensor:
+        """A fake that stands for a tensor from elsewhere, which is never written."""
+        if self.is_own(tensor):
+            return tensor
+        if tensor.layout != torch.strided:
+            return self._fakes.from_tensor(tensor)
+        storage = tensor.untyped_storage()
+        if storage not in self._stand_ins:
+            self._stand_ins[storage] = torch.UntypedStorage(storage.nbytes(), device="meta")
+            block = self.memory.add(self._stand_ins[storage], during)
+            if has_values(tensor) and storage.nbytes() <= LARGEST_BYTES:
+                data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage).cpu().clone()
+                block.contents = Contents(Layout.of(data), Lazy(value=data), None)
+        return self._fakes.like(tensor, self._stand_ins[storage])
+
+    def lazy(self, tensor: Tensor) -> Lazy | None:
+        block = self.memory.find(tensor)
+        return block and block.read(tensor)
+
+    def value(self, tensor: Tensor) -> Tensor | None:
+        return self._read(self.lazy(tensor))
+
+    def refuse(self, use: str) -> ValueNeeded:
+        self.refusal = ValueNeeded(current_place(), use)
+        return self.refusal
+
+    def run(
+        self, op: Any, effects: Effects, args: Sequence[Any], kwargs: dict[str, Any], during: Compute | None
+    ) -> tuple[Any, list[Block]]:
+        """The op's result, and the storages that it wrote."""
+        written = written_by(effects, args, kwargs) if effects.touches_data else []
+        values = self._values_after(op, effects, args, kwargs, written) if effects.is_repeatable else None
+        try:
+            result = self._fakes.run(op, args, kwargs)
+        except NEEDS_VALUES:
+            if (known := self._read(values)) is None:
+                raise self.refuse(f"it calls {op}") from None
+            result = tree_map_only(Tensor, lambda real: self.adopt(real, during), known[-1])
+
+        blocks = []
+        for place, tensor in enumerate(written):
+            if block := self.memory.find(tensor):
+                self.memory.resize(block, tensor.untyped_storage().nbytes(), during)
+                block.write(tensor, values and derived(operator.itemgetter(place), values))
+                blocks.append(block)
+        for place, tensor in enumerate(tensors_in(result)):
+            if tensor.layout != torch.strided:
+                continue
+            storage = tensor.untyped_storage()
+            if block := self.memory.of_storage(storage):
+                self.memory.resize(block, storage.nbytes(), during)
+            else:
+                blocks.append(self.memory.add(storage, during))
+                blocks[-1].write(tensor, values and derived(_returned(place), values))
+        return result, blocks
+
+    def _values_after(
+        self, op: Any, effects: Effects, args: Sequence[Any], kwargs: dict[str, Any], written: list[Tensor]
+    ) -> Lazy | None:
+        lazies: dict[int, Lazy | None] = {}
+        named = [*enumerate(args), *kwargs.items()]
+        for tensor in tensors_in(*(value for key, value in named if key not in effects.unread)):
+            lazies[id(tensor)] = self.lazy(tensor)
+            if lazies[id(tensor)] is None:
+                return None
+        for tensor in tensors_in(*(value for key, value in named if key in effects.unread)):
+            lazies.setdefault(id(tensor), _blank(tensor))
+        lazy_args, lazy_kwargs = tree_map_only(Tensor, lambda tensor: lazies[id(tensor)], (args, kwargs))
+        return result_of(op, lazy_args, lazy_kwargs, [lazies[id(tensor)] for tensor in written])
+
+
+def _returned(place: int) -> Callable[[list[Any]], Tensor]:
+    return lambda values: [*tensors_in(values[-1])][place]
+
+
+def _blank(tensor: Tensor) -> Lazy:
+    """For an argument that gives only its dtype or shape. Of a large one no small result needs the shape."""
+    shape, dtype = tensor.shape if tensor.nbytes <= LARGEST_BYTES else (0,), tensor.dtype
+    return derived(lambda: torch.empty(shape, dtype=dtype, device="cpu"))
