@@ -17,6 +17,8 @@ __all__ = ["FakeTensor"]
 DEVICE_OP = torch.ops.prim.device.default
 NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
+# FSDP splits each weight into a piece for every rank, and the mode's own way is slow for so many.
+_SPLITS = (torch.ops.aten.split.Tensor, torch.ops.aten.split_with_sizes.default, torch.ops.aten.unbind.int)
 _READS_ONLY_METADATA = re.compile(r"copy_|fill_|zero_|.*_like|new_.*")  # Of its first argument.
 _UNINITIALISED = re.compile(r"(new_)?empty.*")
 _UNDECLARED_WRITES = ("running_mean", "running_var")
@@ -46,6 +48,10 @@ class Fakes(FakeTensorMode):
         if isinstance(op, HigherOrderOperator):
             with self:
                 return op(*args, **kwargs)
+        if op in _SPLITS and args[0].layout == torch.strided:
+            with fake_tensor.in_kernel_invocation_manager(self):
+                pieces = op(*args, **kwargs)
+            return [FakeTensor(self, piece, args[0].fake_device) for piece in pieces]
         return self.dispatch(op, (), args, kwargs)
 
     def like(self, tensor: Tensor, storage: torch.UntypedStorage) -> Tensor:
@@ -64,6 +70,7 @@ class Effects:
     """Tensors whose values make no difference to the result."""
     touches_data: bool = True
     """False for a view, and for an op that only allocates."""
+    is_view: bool = False
     is_repeatable: bool = False
     """Whether the arguments decide the result, and running it again does no harm."""
 
@@ -82,8 +89,8 @@ def effects_of(op: OpOverload | HigherOrderOperator) -> Effects:
     unread: set[int | str] = {each.name for _, each in arguments if each.is_out}
     if _READS_ONLY_METADATA.fullmatch(op._opname):
         unread.add(0)
-    is_view = op.is_view or torch.Tag.inplace_view in op.tags or op._opname == "_unsafe_view"
-    touches_data = not is_view and not _UNINITIALISED.fullmatch(op._opname)
+    aliases = op.is_view or torch.Tag.inplace_view in op.tags or op._opname == "_unsafe_view"
+    touches_data = not aliases and not _UNINITIALISED.fullmatch(op._opname)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     is_repeatable = touches_data and not is_random and op.namespace in ("aten", "prims")
-    return Effects(written, frozenset(unread), touches_data, is_repeatable)
+    return Effects(written, frozenset(unread), touches_data, op.is_view, is_repeatable)

@@ -35,6 +35,14 @@ class Mode(TorchDispatchMode):
         pop_mode()
 
 
+class EagerMode(Mode):
+    """For code that never compiles. torch's guard against dynamo costs as much as a small op."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 

@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from .._compat import training
 from .._compat.dispatch import outside_all_modes, tree_leaves
 from .._compat.fakes import FakeTensor
+from .._intercept.callers import object_collective
 from .._intercept.patch import SharedPatch
 from .calls import WatchedFuture
 from .events import Signature
@@ -76,6 +77,21 @@ def _format(rank: Rank, original: Callable, tensor: Tensor, spec: str) -> str:
     return format(tensor.item(), spec) if tensor.dim() == 0 else original(tensor, spec)
 
 
+def _pickle(rank: Rank, original: Callable, tensor: Tensor, protocol: int) -> Any:
+    if (value := rank.tensors.value(tensor)) is not None:
+        with outside_all_modes():
+            return value.clone().__reduce_ex__(protocol)
+    if object_collective() is None:
+        raise rank.tensors.refuse("it pickles or saves one")
+    return _unpickle, (tensor.shape, tensor.dtype, tensor.device)
+
+
+def _unpickle(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    assert thread.rank is not None
+    with outside_all_modes():
+        return thread.rank.tensors.empty(shape, dtype, device, thread.rank.current_compute())
+
+
 def _wait(rank: Rank, original: Callable, work: dist.Work, *args: Any, **kwargs: Any) -> Any:
     if posted := rank.calls.posted_for(work):
         rank.timeline.wait(posted)
@@ -121,6 +137,8 @@ _HOOKS: dict[tuple[Any, str], Callable[..., Any]] = {
     (FakeTensor, "tolist"): _tolist,
     (FakeTensor, "numpy"): _numpy,
     (FakeTensor, "__format__"): _format,
+    (FakeTensor, "__reduce_ex__"): _pickle,
+    (FakeTensor, "data_ptr"): lambda *_: 0,  # deepcopy asks, and would be warned.
     (dist.Work, "wait"): _wait,
     (dist.Work, "is_completed"): _wait,  # The caller goes on to use the result.
     (dist.Work, "get_future"): _get_future,

@@ -11,7 +11,7 @@ from .._compat import counting, training
 from .._compat.dispatch import tree_map_only
 from .._compat.fakes import DEVICE_OP, Effects, FakeTensor, effects_of
 from .._compat.functional import FUNCTIONAL_OPS, WAIT_TENSOR, WRAP_TENSOR
-from .._compat.modes import is_faking, unset_fake_temporarily
+from .._compat.modes import EagerMode, is_faking, unset_fake_temporarily
 from .._compat.op_families import may_be_heavy
 from .._compat.tensors import is_wrapper
 from .._compat.wrappers.loans import Loans
@@ -32,7 +32,7 @@ _aten = torch.ops.aten
 _STORES_GRADIENT = (_aten.detach.default, _aten.clone.default, _aten.add_.Tensor, _aten.add.Tensor)
 
 
-class Rank(LocalAnswers):
+class Rank(EagerMode, LocalAnswers):
     has_peers = True
 
     def __init__(self, rank: int, job: Job) -> None:
@@ -122,9 +122,9 @@ class Rank(LocalAnswers):
     def _count(
         self, during: Compute, op: Any, effects: Effects, args: Sequence[Any], kwargs: Any, result: Any
     ) -> None:
-        if op in _STORES_GRADIENT and isinstance(
-            training.accumulated_leaf(training.running_node()), nn.Parameter
-        ):
+        leaf = training.accumulated_leaf(training.running_node()) if op in _STORES_GRADIENT else None
+        if isinstance(leaf, nn.Parameter):
+            self.memory.mark([leaf], "parameters")
             self.memory.mark([result], "gradients")
         if not effects.touches_data:
             return

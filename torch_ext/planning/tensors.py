@@ -58,6 +58,13 @@ class Tensors:
                 block.contents = Contents(Layout.of(data), Lazy(value=data), None)
         return self._fakes.like(tensor, self._stand_ins[storage])
 
+    def empty(
+        self, shape: torch.Size, dtype: torch.dtype, device: torch.device, during: Compute | None
+    ) -> Tensor:
+        meta = torch.empty(shape, dtype=dtype, device="meta")
+        self.memory.add(meta.untyped_storage(), during)
+        return FakeTensor(self._fakes, meta, device)
+
     def lazy(self, tensor: Tensor) -> Lazy | None:
         block = self.memory.find(tensor)
         return block and block.read(tensor)
@@ -73,6 +80,8 @@ class Tensors:
         self, op: Any, effects: Effects, args: Sequence[Any], kwargs: dict[str, Any], during: Compute | None
     ) -> tuple[Any, list[Block]]:
         """The op's result, and the storages that it wrote."""
+        if effects.is_view:
+            return self._fakes.run(op, args, kwargs), []
         written = written_by(effects, args, kwargs) if effects.touches_data else []
         values = self._values_after(op, effects, args, kwargs, written) if effects.is_repeatable else None
         try:

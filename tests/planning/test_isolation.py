@@ -1,0 +1,139 @@
+"""A plan refuses bad arguments, and leaves the process as it found it."""
+
+import gc
+import os
+import random
+import signal
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch import nn
+from torch.utils import _python_dispatch
+
+import torch_ext
+from tests.ranks import run_ranks
+
+from .tools import plan_of
+
+
+def idle():
+    return lambda: None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "text"),
+    [
+        ((None, 2), TypeError, "needs a function"),
+        ((nn.ReLU(), 2), TypeError, "needs a function"),
+        ((lambda: None, 2), TypeError, "setup must return the function"),
+        ((lambda: lambda: (yield), 2), TypeError, "generator"),
+        ((idle, 0), ValueError, "world_size must be from 1"),
+        ((idle, 10**12), ValueError, "world_size must be from 1"),
+        ((idle, 2.0), TypeError, "world_size must be an int"),
+        ((idle, True), TypeError, "world_size must be an int"),
+        ((idle, 2, [2]), ValueError, "ranks must be from 0 to 1, but is 2"),
+        ((idle, 2, [-1]), ValueError, "ranks must be from 0 to 1"),
+        ((idle, 2, ["0"]), TypeError, "ranks must be an int"),
+        ((idle, 2, []), ValueError, "ranks is empty"),
+        ((idle, 2, 1), TypeError, "a list of ranks"),
+        ((idle, 2, "some"), ValueError, "a list of ranks"),
+        ((lambda: torch_ext.plan(idle, 2), 2), RuntimeError, "inside a plan"),
+        ((lambda: dist.broadcast(torch.ones(1), group_src=2), 2), ValueError, "root of broadcast is 2"),
+    ],
+)
+def test_bad_arguments(arguments, error, text):
+    with pytest.raises(error, match=text):
+        torch_ext.plan(*arguments)
+
+
+def test_ranks_as_people_write_them():
+    for ranks, expected in ((" ALL ", [0, 1, 2]), (range(1, 3), [1, 2]), ((2, 0, 2), [2, 0])):
+        assert [each.rank for each in torch_ext.plan(idle, 3, ranks).ranks] == expected
+
+
+def test_tensors_from_outside_are_read_but_never_written():
+    data, model, seen = torch.ones(3), nn.Linear(3, 3), []
+
+    def step(rank):
+        data.add_(rank)
+        dist.all_reduce(data)
+        seen.append(data[0].item())
+
+    plan_of(step, 2, warmup=0)
+    assert (seen, data.tolist()) == ([3, 3], [1, 1, 1])
+    with pytest.raises(ValueError, match=r"test_isolation\.py:\d+.* Build the model inside setup"):
+        plan_of(lambda rank: model(data).sum().backward())
+    assert model.weight.grad is None
+
+
+def test_each_rank_has_its_own_random_state_and_default_dtype():
+    seen = {}
+
+    def step(rank):
+        random.seed(rank)
+        torch.set_default_dtype((torch.float64, torch.bfloat16)[rank])
+        dist.all_gather_object([None] * 2, rank)
+        seen[rank] = random.random(), torch.ones(1).dtype
+
+    plan_of(step, 2)
+    assert seen == {
+        0: (random.Random(0).random(), torch.float64),
+        1: (random.Random(1).random(), torch.bfloat16),
+    }
+
+
+def state():
+    classes = (nn.Module, dist.Work, dist.ProcessGroup, torch.UntypedStorage, torch.cpu.Stream)
+    return (
+        [dict(vars(each)) for each in (*classes, torch._subclasses.FakeTensor, dist.distributed_c10d)],
+        (
+            torch.get_rng_state().tolist(),
+            random.getstate(),
+            torch.get_default_dtype(),
+            torch.is_grad_enabled(),
+        ),
+        (_python_dispatch._get_current_dispatch_mode_stack(), _python_dispatch.is_in_torch_dispatch_mode()),
+        (gc.isenabled(), threading.enumerate(), dist.get_world_size(), dist.distributed_c10d.get_pg_count()),
+    )
+
+
+def interrupt():
+    os.kill(os.getpid(), signal.SIGINT)
+    while True:
+        torch.ones(1)
+
+
+def test_a_live_job_goes_on_however_the_plan_ends():
+    def ending_in(end):
+        def step(rank):
+            torch.manual_seed(rank), random.random(), torch.set_grad_enabled(False)
+            torch.set_default_dtype(torch.float64)
+            with torch.utils.flop_counter.FlopCounterMode(display=False):
+                dist.new_group([0, 1])
+                dist.all_gather_object([None] * 2, rank)
+                if rank == 1:
+                    end()
+
+        return plan_of(step, 2, warmup=0)
+
+    def body(rank):
+        group = dist.new_group()
+        torch_ext.plan(idle, 1)  # For its imports.
+        before = state()
+        if rank == 0:
+            assert ending_in(dist.destroy_process_group).problems == []
+            assert ending_in(lambda: dist.recv_object_list([None], 0)).problems
+            with pytest.raises(ZeroDivisionError) as raised:
+                ending_in(lambda: 1 / 0)
+            assert raised.value.__notes__ == ["myext: raised on rank 1 of a plan for 2 ranks"]
+            with pytest.raises(KeyboardInterrupt):
+                ending_in(interrupt)
+            with pytest.raises(RuntimeError, match="made outside the plan"):
+                ending_in(lambda: group.allreduce([torch.ones(1)]))
+        assert state() == before
+        return functional.all_reduce(torch.tensor([rank + 1]), "sum", group).tolist()
+
+    assert run_ranks(body, 2) == [[3], [3]]
