@@ -1,4 +1,4 @@
-"""Compares plans with four real ranks. ``python -m tests.planning.real_runs`` prints the tables in the docs."""
+"""Plans beside four real ranks. ``python -m tests.planning.real_runs`` prints the table in the docs."""
 
 import bisect
 import dataclasses

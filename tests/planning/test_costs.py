@@ -89,6 +89,7 @@ def test_fsdp_calls_name_the_module_that_they_move():
 def test_casts_copies_and_tied_weights():
     def make():
         model = copy.deepcopy(layers()).to(torch.bfloat16).float()
+        nn.init.trunc_normal_(model[0].weight)
         model[2].weight = model[0].weight
         return model
 
@@ -220,6 +221,21 @@ def test_a_stage_learns_its_shapes_from_its_own_pipeline_only(kind, stages):
     calls = [(call.kind, call.phase, call.input_bytes + call.output_bytes) for call in rank.collectives]
     each = [(kind, phase, ROWS) for kind in ("recv", "send") for phase in ("backward", "forward")]
     assert sorted(calls) == sorted(each * 6 * len(stages[1]))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_pipeline_that_torch_splits_by_tracing():
+    def setup():
+        x = torch.randn(2 * BATCH, WIDTH)
+        pipe = pipelining.pipeline(layers(), (x[:BATCH],), split_spec={"1": pipelining.SplitPoint.BEGINNING})
+        stage = pipe.build_stage(dist.get_rank(), torch.device("cpu"))
+        schedule = pipelining.ScheduleGPipe(stage, 2)
+        return lambda: schedule.step(*[x][: stage.is_first])
+
+    assert [rank.flops["forward"] for rank in torch_ext.plan(setup, 2, "all").ranks] == [
+        2 * PRODUCT,
+        4 * PRODUCT,
+    ]
 
 
 def test_an_op_that_may_be_heavy_is_reported():

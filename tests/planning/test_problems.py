@@ -56,6 +56,13 @@ def splits_that_do_not_fit(rank):
 
 
 @wrong("mismatch", ALL)
+def the_same_wrong_splits_everywhere(rank):
+    counts = ones(10)
+    dist.all_to_all_single(counts, ones(10), [1, 2, 3, 4], [1, 2, 3, 4])  # here
+    counts.tolist()
+
+
+@wrong("mismatch", ALL)
 def a_piece_that_the_root_does_not_expect(rank):
     dist.gather(ones(2 + (rank == 2)), [ones(2) for _ in ALL] if rank == 0 else None)  # here
 
@@ -252,6 +259,14 @@ def a_server_whose_clients_come_in_a_forced_order(rank):
             dist.send(ones(1), 0)
             dist.recv(ones(rank), 0)
         dist.barrier()
+
+
+@RIGHT.append
+def ddp_with_uneven_inputs(rank):
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+    with model.join():
+        for _ in range(1 + rank % 2):
+            model(ones(2)).sum().backward()
 
 
 @RIGHT.append

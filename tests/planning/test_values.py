@@ -140,6 +140,7 @@ USES = [
     lambda x: torch.equal(x, x + 1),  # here
     lambda x: torch.allclose(x, x + 1),  # here
     lambda x: x.numpy(),  # here
+    lambda x: torch.tensor([x.sum().item()]),  # here
     lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),  # here
 ]
 

@@ -26,39 +26,50 @@ _UNDECLARED_WRITES = ("running_mean", "running_var")
 _KEEPS_ITS_VALUE = "found_inf"
 
 
-class Fakes(FakeTensorMode):
-    """Runs ops on fake tensors without being entered.
+class Fakes:
+    """Runs ops on fake tensors without entering their mode.
 
     Under an entered FakeTensorMode torch behaves as if it were compiling: DTensor caches nothing, and
     functional collectives wait at once.
     """
 
     def __init__(self) -> None:
-        super().__init__(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+        # Not a subclass, since higher-order ops look up their rules by the exact class.
+        mode: Any = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+        mode.belongs_to_plan = True
+        mode.__deepcopy__ = lambda memo: mode  # A copied tensor belongs to the same mode.
+        mode.may_turn_const = lambda tensor: False  # It would outlive a collective that overwrites it.
         # The memo refers weakly to each result, and Module.to refuses to swap such a tensor.
-        self.fake_tensor_converter.set_tensor_memo = lambda *_: None  # type: ignore[method-assign, assignment]
+        mode.fake_tensor_converter.set_tensor_memo = lambda *_: None
+        self._mode = mode
 
-    def __deepcopy__(self, memo: Any) -> "Fakes":
-        return self  # A copied tensor belongs to the same mode.
-
-    def may_turn_const(self, t: Tensor) -> bool:
-        return False  # torch's constants would outlive a collective that overwrites them.
+    def owns(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, FakeTensor) and tensor.fake_mode is self._mode
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if isinstance(op, HigherOrderOperator):
-            with self:
+            with self._mode:
                 return op(*args, **kwargs)
         if op in _SPLITS and args[0].layout == torch.strided:
-            with fake_tensor.in_kernel_invocation_manager(self):
+            with fake_tensor.in_kernel_invocation_manager(self._mode):
                 pieces = op(*args, **kwargs)
-            return [FakeTensor(self, piece, args[0].fake_device) for piece in pieces]
-        return self.dispatch(op, (), args, kwargs)
+            return [self.wrap(piece, args[0].device) for piece in pieces]
+        try:
+            return self._mode.dispatch(op, (), args, kwargs)
+        except fake_tensor.UnsupportedOperatorException:
+            raise NotImplementedError(
+                f"myext: {op} cannot run on these fake tensors. See torch.library.register_fake"
+            ) from None
 
-    def like(self, tensor: Tensor, storage: torch.UntypedStorage) -> Tensor:
-        """A fake with the layout and device of `tensor`, on a meta `storage`."""
-        meta = torch.empty(0, dtype=tensor.dtype, device="meta")
-        meta.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-        return FakeTensor(self, meta, tensor.device)
+    def wrap(self, meta: Tensor, device: torch.device) -> Tensor:
+        return FakeTensor(self._mode, meta, device)
+
+    def convert(self, tensor: Tensor) -> Tensor:
+        return self._mode.from_tensor(tensor)
+
+
+def belongs_to_plan(tensor: Any) -> bool:
+    return isinstance(tensor, FakeTensor) and hasattr(tensor.fake_mode, "belongs_to_plan")
 
 
 @dataclass(frozen=True)

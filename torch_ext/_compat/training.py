@@ -17,6 +17,10 @@ from .fakes import FakeTensor
 MODULE_CALL = (nn.Module, "_call_impl")
 SOURCE_RANK = (dist.Work, "_source_rank")
 DDP_SHAPE_CHECK = (dist, "_verify_params_across_processes")
+DDP_BUCKET_ORDER = (dist.Reducer, "_rebuild_buckets")
+TRUNCATED_NORMAL = (nn.init, "_no_grad_trunc_normal_")
+
+_FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 
 TENSOR_CLASSES = (FakeTensor, DTensor, AsyncCollectiveTensor)
 # Variables of torch's modules that every real rank has for itself.
@@ -43,9 +47,8 @@ def accumulated_leaf(node: Any) -> Tensor | None:
 def fsdp_module(stack: Iterable[FrameType]) -> nn.Module | None:
     """The module whose weights or gradients FSDP2 is moving. It may not be the running one."""
     for frame in stack:
-        if frame.f_globals.get("__name__") == "torch.distributed.fsdp._fully_shard._fsdp_param_group":
-            if frame.f_code.co_name in ("unshard", "post_backward"):
-                return frame.f_locals["self"].modules[0]
+        if frame.f_code.co_name in ("unshard", "post_backward") and frame.f_globals.get("__name__") == _FSDP:
+            return frame.f_locals["self"].modules[0]
     return None
 
 

@@ -1,6 +1,6 @@
 """Tables and figures, as reports and plans print them."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 
 def printable(name: str) -> str:
@@ -8,7 +8,9 @@ def printable(name: str) -> str:
     return (name if name.isprintable() else repr(name)).replace("|", "\\|")
 
 
-def table(header: tuple[str, ...], rows: list[tuple[str, ...]], left_aligned: Container[str]) -> list[str]:
+def table(
+    header: tuple[str, ...], rows: Sequence[tuple[str, ...]], left_aligned: Container[str]
+) -> list[str]:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
 
     def line(cells: tuple[str, ...]) -> str:

@@ -22,8 +22,8 @@ _thread = threading.local()
 class World:
     """A private copy of torch's table of groups, in which new groups need no peers.
 
-    It starts empty if it has `on_new_group`, which gets each subgroup that this rank joins, with the name that
-    torch gave it and its members.
+    It starts empty if it has `on_new_group`, which gets each subgroup that this rank joins, with the name
+    that torch gave it and its members.
     """
 
     def __init__(

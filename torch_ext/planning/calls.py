@@ -23,7 +23,7 @@ from .scopes import Scopes
 from .signatures import signature_of
 from .tensors import Tensors
 from .timeline import Timeline
-from .values import Lazy
+from .values import Lazy, all_of
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Calls:
         self._handles: weakref.WeakKeyDictionary[dist.Work, Handle] = weakref.WeakKeyDictionary()
         self._attended: weakref.WeakValueDictionary[Posted, Handle] = weakref.WeakValueDictionary()
         self.newest_work: dist.Work | None = None
-        """Kept until the next op, so that the caller gets this very object and not another for the same work."""
+        """Kept until the next op, so that the caller gets this object and no other for the same work."""
 
     def join(self, group: dist.ProcessGroup, name: str, members: Sequence[int]) -> None:
         label = f"#{name:.8}" if group.group_desc == "undefined" else group.group_desc
@@ -125,15 +125,22 @@ class Calls:
         if carries_objects or not call.async_op or call.form.name == "monitored_barrier":
             self._timeline.wait(posted)
 
-        for output, value in zip(call.outputs, self._job.results(posted, call), strict=True):
-            if carries_objects:
-                output.copy_(self._job.read(self._rank, value).reshape(output.shape))
-            elif block := self._tensors.memory.find(output):
+        results = self._job.results(posted, call)
+        if carries_objects:
+            self._deliver(call.outputs, results)
+        for output, value in zip(call.outputs, results, strict=True):
+            if not is_real and (block := self._tensors.memory.find(output)):
                 block.write(output, value)
                 block.phase, block.pending = posted.phase, (*block.pending, posted)
         self.newest_work = finished_work(call.outputs)
         self._handles[self.newest_work] = self._attended[posted] = Handle(posted, call.inputs)
         return self.newest_work
+
+    def _deliver(self, outputs: list[Tensor], results: list[Lazy | None]) -> None:
+        if (values := self._job.read(self._rank, Lazy(lambda: all_of(results)))) is None:
+            raise self._tensors.refuse("it expects objects, and a peer sends that tensor")
+        for output, value in zip(outputs, values, strict=True):
+            output.copy_(value.view_as(output))
 
     def _measure(self, posted: Posted, call: Call, blocks: list[Block]) -> None:
         sharded = fsdp_module(frames())

@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from .._compat import training
 from .._compat.dispatch import outside_all_modes, tree_leaves
 from .._compat.fakes import FakeTensor
+from .._compat.modes import modes_replaced
 from .._intercept.callers import object_collective
 from .._intercept.patch import SharedPatch
 from .calls import WatchedFuture
@@ -120,6 +121,20 @@ def _compare_shapes(
     rank.calls.meet(group, Signature(text, hash(shapes)))
 
 
+def _order_buckets(rank: Rank, original: Callable, reducer: Any) -> bool:
+    rank.is_ordering_buckets = True
+    try:
+        return original(reducer)
+    finally:
+        rank.is_ordering_buckets = False
+
+
+def _export(rank: Rank, original: Callable, *args: Any, **kwargs: Any) -> Any:
+    """It makes fake tensors of its own. `pipeline` splits a model this way."""
+    with modes_replaced([]):
+        return original(*args, **kwargs)
+
+
 def _on_streams(method: Callable[..., Any]) -> Callable[..., Any]:
     return lambda rank, original, *args, **kwargs: method(rank.timeline, *args, **kwargs)
 
@@ -145,6 +160,10 @@ _HOOKS: dict[tuple[Any, str], Callable[..., Any]] = {
     (dist.Work, "result"): _result,
     training.SOURCE_RANK: _source_rank,
     training.DDP_SHAPE_CHECK: _compare_shapes,
+    training.DDP_BUCKET_ORDER: _order_buckets,
+    (torch.export, "export"): _export,
+    # It draws again until all values are in range.
+    training.TRUNCATED_NORMAL: lambda rank, original, tensor, *_, **__: nn.init.normal_(tensor),
     (torch.cpu.Stream, "record_event"): _on_streams(_record_event),
     (torch.cpu.Stream, "wait_event"): _on_streams(lambda log, own, event: log.wait_for(event, own)),
     (torch.cpu.Stream, "wait_stream"): _on_streams(

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -14,9 +14,9 @@ from .matching import Matcher
 from .places import current_place
 from .play import Play
 from .problems import Problem, problems_of
-from .signatures import agree
+from .signatures import agree, fits
 from .turns import Turns
-from .values import CircularValue, Lazy, Steps, all_of, derived
+from .values import CircularValue, Lazy, Steps, derived
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "SUM": torch.add,
@@ -111,14 +111,14 @@ class Job:
             self._get_stuck()
         return recv.partner
 
-    def _calls_of(self, own: Posted, ranks: Iterable[int]) -> Iterator[Posted]:
+    def _call_of(self, rank: int, own: Posted) -> Posted:
         assert own.meeting is not None
         calls = own.meeting.calls
-        for rank in ranks:
-            self.turns.wait([rank], functools.partial(calls.__contains__, rank))
-            if not agree([own, calls[rank]]):
-                self._get_stuck()
-            yield calls[rank]
+        if rank not in calls:
+            self.turns.wait([rank], lambda: rank in calls)
+        if calls[rank].signature.common != own.signature.common or not fits(calls[rank], own):
+            self._get_stuck()
+        return calls[rank]
 
     def results(self, own: Posted, call: Call) -> list[Lazy | None]:
         """The value of each of the call's outputs. These must not keep its tensors alive."""
@@ -127,15 +127,21 @@ class Job:
 
         def from_one(member: int, place: int) -> Lazy:
             def steps() -> Steps:
-                (giver,) = self._calls_of(own, [members[member]])
+                giver = self._call_of(members[member], own)
                 return (yield _part(giver, place, len(members)) if is_split else giver.values[place])
 
             return Lazy(steps)
 
         def from_all(combine: Callable[[list[Tensor]], Tensor], place: int) -> Lazy:
+            parts: list[Tensor] = []  # Shared by the ranks that read it while it is incomplete.
+
             def steps() -> Steps:
-                parts = yield from all_of(from_one(member, place) for member in range(len(members)))
-                return parts and combine([part.flatten() for part in parts])
+                while (member := len(parts)) < len(members):
+                    if (part := (yield from_one(member, place))) is None:
+                        return None
+                    if member == len(parts):
+                        parts.append(part.flatten())
+                return combine(parts)
 
             return Lazy(steps)
 

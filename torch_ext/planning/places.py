@@ -36,9 +36,9 @@ def current_place() -> str:
 
 def spell(ranks: Sequence[int]) -> str:
     """As in "rank 2", "ranks 0-3, 7" or "ranks 0, 8, ..., 56"."""
-    if len(ranks) > 4 and len({b - a for a, b in itertools.pairwise(ranks)} - {1}) == 1:
-        if all(b - a != 1 for a, b in itertools.pairwise(ranks)):
-            return f"ranks {ranks[0]}, {ranks[1]}, ..., {ranks[-1]}"
+    strides = {b - a for a, b in itertools.pairwise(ranks)}
+    if len(ranks) > 4 and len(strides) == 1 and strides != {1}:
+        return f"ranks {ranks[0]}, {ranks[1]}, ..., {ranks[-1]}"
     runs = [
         [rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda at: at[1] - at[0])
     ]

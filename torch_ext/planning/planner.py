@@ -110,19 +110,16 @@ def _checked_ranks(ranks: Any, world_size: int) -> list[int]:
 
 def _run_rank(number: int, job: Job, setup: Setup, warmup: int) -> RankPlan:
     rank = hooks.thread.rank = Rank(number, job)
+    world = World(job.world_size, number, rank.calls.join)
     try:
         # Or else autograd's own threads would run the backward pass of tensors on an accelerator.
-        with torch.autograd.set_multithreading_enabled(False), rank.loans:
-            with World(job.world_size, number, rank.calls.join).entered(), rank:
-                memory = _take_steps(rank, setup, warmup)
+        with torch.autograd.set_multithreading_enabled(False), rank.loans, world.entered(), rank:
+            memory = _take_steps(rank, setup, warmup)
+    except ValueNeeded:
+        raise
     except Exception as error:
-        place = place_of(reversed(list(traceback.walk_tb(error.__traceback__))))
-        if isinstance(error, ValueNeeded):
-            raise
-        if rank.tensors.refusal and rank.tensors.refusal.place == place:
-            raise rank.tensors.refusal from error
-        if UnknownNumber.__name__ in str(error):
-            raise ValueNeeded(place, "it passes on the result of item() or tolist()") from error
+        if refusal := _refusal_behind(error, rank.tensors.refusal):
+            raise refusal from None
         note = f"myext: raised on rank {number} of a plan for {job.world_size} ranks"
         error.__notes__ = [*getattr(error, "__notes__", ()), note]
         raise
@@ -130,6 +127,18 @@ def _run_rank(number: int, job: Job, setup: Setup, warmup: int) -> RankPlan:
         hooks.thread.rank = None
     gc.collect(1)
     return summarize(number, rank.timeline.log, memory, dict(rank.unsupported_ops))
+
+
+def _refusal_behind(error: BaseException | None, last: ValueNeeded | None) -> ValueNeeded | None:
+    """Pipeline stages wrap errors, and torch's argument parser puts its own in their place."""
+    while error is not None and not isinstance(error, ValueNeeded):
+        place = place_of(reversed(list(traceback.walk_tb(error.__traceback__))))
+        if last and place and last.place.startswith(place):
+            return last
+        if UnknownNumber.__name__ in str(error):
+            return ValueNeeded(place, "it passes on the result of item() or tolist()")
+        error = error.__cause__
+    return error
 
 
 def _take_steps(rank: Rank, setup: Setup, warmup: int) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Plays the logs of ranks against each other, as far as they would get. Ranks without a log keep nobody waiting."""
+"""Plays ranks' logs against each other, as far as they get. Ranks without a log keep nobody waiting."""
 
 from collections import defaultdict
 from collections.abc import Mapping

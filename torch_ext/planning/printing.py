@@ -63,7 +63,7 @@ def _sums(calls: list["PlannedCollective"]) -> tuple[int, int, int]:
 
 
 def _traffic_table(columns: Columns) -> list[str]:
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for title, rank in columns.items():
         for (name, size, kind), calls in sorted(_traffic(rank).items(), key=lambda row: -_sums(row[1])[1])[
             :_MOST_ROWS
@@ -89,4 +89,5 @@ def _verdict(plan: "Plan") -> Iterator[str]:
     if len(plan.ranks) == plan.world_size:
         yield "No problems found."
     else:
-        yield f"No problems found on {spell(sorted(r.rank for r in plan.ranks))}. Plan all ranks to check the job."
+        checked = spell(sorted(rank.rank for rank in plan.ranks))
+        yield f"No problems found on {checked}. Plan all ranks to check the job."

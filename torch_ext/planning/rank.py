@@ -43,6 +43,7 @@ class Rank(EagerMode, LocalAnswers):
         self.memory = self.tensors.memory
         self.calls = Calls(rank, job, self.timeline, self.scopes, self.tensors)
         self.unsupported_ops: Counter[str] = Counter()
+        self.is_ordering_buckets = False
         self._last_phase = "forward"
 
     def __torch_dispatch__(
@@ -55,13 +56,16 @@ class Rank(EagerMode, LocalAnswers):
         self.job.turns.check()
         self.calls.newest_work = None
         kwargs = kwargs or {}
+        if not types and func not in FORM_OF_OP and object_collective():
+            with unset_fake_temporarily():
+                return func(*args, **on_cpu(kwargs))  # On pickles. There are a few of these for each peer.
         if func.namespace == "profiler" or counting.is_inferring_shapes(frames()):
             return func(*args, **kwargs)
         if is_faking():  # The program has entered a FakeTensorMode of its own.
             with unset_fake_temporarily():
                 return self.__torch_dispatch__(func, types, args, kwargs)
 
-        is_real = not types and (needs_values(args, kwargs) or object_collective() is not None)
+        is_real = not types and self._is_read_by_torch(args, kwargs)
         if func in FORM_OF_OP:
             with torch.no_grad():
                 return op_result(func, args, self.calls.start(read_call(func, args), is_real=is_real))
@@ -77,9 +81,14 @@ class Rank(EagerMode, LocalAnswers):
                 return parts(*args, **kwargs)
         return self._run_on_fakes(func, args, kwargs)
 
+    def _is_read_by_torch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        if self.is_ordering_buckets:
+            return not (kwargs.get("dtype") or torch.int).is_floating_point
+        return needs_values(args, kwargs)
+
     def _run_on_fakes(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inputs = [*tensors_in(*args, *kwargs.values())]
-        if not all(map(self.tensors.is_own, inputs)):
+        if not all(map(self.tensors.fakes.owns, inputs)):
             args, kwargs = tree_map_only(Tensor, lambda tensor: self._adopt(op, tensor), (args, kwargs))
             inputs = [*tensors_in(*args, *kwargs.values())]
         if op is _aten.lift_fresh.default:
@@ -97,7 +106,7 @@ class Rank(EagerMode, LocalAnswers):
         return result
 
     def _adopt(self, op: Any, tensor: Tensor) -> Tensor:
-        if tensor.requires_grad and not self.tensors.is_own(tensor) and op is not _aten.detach.default:
+        if tensor.requires_grad and not self.tensors.fakes.owns(tensor) and op is not _aten.detach.default:
             raise ValueError(
                 f"myext: the code at {current_place()} uses a parameter that was made outside the plan, and "
                 "would give it a fake gradient. Build the model inside setup"

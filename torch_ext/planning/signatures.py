@@ -1,5 +1,6 @@
 """What ranks must agree on in a call, by the rules of the real backend."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -84,12 +85,12 @@ def misfit(calls: Sequence[Posted]) -> tuple[Posted, Posted] | None:
     counts = {each for signature in signatures for each in (signature.gives, signature.takes)} - {None}
     if len(counts) <= 1 and not any(isinstance(each, tuple) for each in counts):
         return None
-    takers = [call for call in calls if call.signature.takes is not None]
-    for giver in (call for call in calls if call.signature.gives is not None):
-        for taker in takers:
-            if count_for(giver.signature.gives, taker) != count_for(taker.signature.takes, giver):
-                return giver, taker
-    return None
+    return next((pair for pair in itertools.product(calls, calls) if not fits(*pair)), None)
+
+
+def fits(giver: Posted, taker: Posted) -> bool:
+    given, taken = count_for(giver.signature.gives, taker), count_for(taker.signature.takes, giver)
+    return given == taken or given is None or taken is None
 
 
 def count_for(counts: Counts, peer: Posted) -> int | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._compat.dispatch import tree_map_only
-from .._compat.fakes import NEEDS_VALUES, Effects, Fakes, FakeTensor
+from .._compat.fakes import NEEDS_VALUES, Effects, Fakes
 from .._compat.tensors import has_values
 from .events import Compute
 from .memory import Block, Memory
@@ -37,18 +37,15 @@ class Tensors:
         self.refusal: ValueNeeded | None = None
         """The last one. torch's argument parser swallows errors, and raises its own."""
         self._read = read
-        self._fakes = Fakes()
+        self.fakes = Fakes()
         self._stand_ins = WeakIdKeyDictionary()
-
-    def is_own(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fakes
 
     def adopt(self, tensor: Tensor, during: Compute | None) -> Tensor:
         """A fake that stands for a tensor from elsewhere, which is never written."""
-        if self.is_own(tensor):
+        if self.fakes.owns(tensor):
             return tensor
         if tensor.layout != torch.strided:
-            return self._fakes.from_tensor(tensor)
+            return self.fakes.convert(tensor)
         storage = tensor.untyped_storage()
         if storage not in self._stand_ins:
             self._stand_ins[storage] = torch.UntypedStorage(storage.nbytes(), device="meta")
@@ -56,18 +53,20 @@ class Tensors:
             if has_values(tensor) and storage.nbytes() <= LARGEST_BYTES:
                 data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage).cpu().clone()
                 block.contents = Contents(Layout.of(data), Lazy(value=data), None)
-        return self._fakes.like(tensor, self._stand_ins[storage])
+        meta = torch.empty(0, dtype=tensor.dtype, device="meta")
+        meta.set_(self._stand_ins[storage], tensor.storage_offset(), tensor.shape, tensor.stride())
+        return self.fakes.wrap(meta, tensor.device)
 
     def empty(
         self, shape: torch.Size, dtype: torch.dtype, device: torch.device, during: Compute | None
     ) -> Tensor:
         meta = torch.empty(shape, dtype=dtype, device="meta")
         self.memory.add(meta.untyped_storage(), during)
-        return FakeTensor(self._fakes, meta, device)
+        return self.fakes.wrap(meta, device)
 
     def lazy(self, tensor: Tensor) -> Lazy | None:
         block = self.memory.find(tensor)
-        return block and block.read(tensor)
+        return block.read(tensor) if block else None
 
     def value(self, tensor: Tensor) -> Tensor | None:
         return self._read(self.lazy(tensor))
@@ -81,14 +80,14 @@ class Tensors:
     ) -> tuple[Any, list[Block]]:
         """The op's result, and the storages that it wrote."""
         if effects.is_view:
-            return self._fakes.run(op, args, kwargs), []
+            return self.fakes.run(op, args, kwargs), []
         written = written_by(effects, args, kwargs) if effects.touches_data else []
         values = self._values_after(op, effects, args, kwargs, written) if effects.is_repeatable else None
         try:
-            result = self._fakes.run(op, args, kwargs)
+            result = self.fakes.run(op, args, kwargs)
         except NEEDS_VALUES:
             if (known := self._read(values)) is None:
-                raise self.refuse(f"it calls {op}") from None
+                raise self.refuse(f"it needs the result of {op}") from None
             result = tree_map_only(Tensor, lambda real: self.adopt(real, during), known[-1])
 
         blocks = []

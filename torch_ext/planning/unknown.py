@@ -12,8 +12,9 @@ from .places import current_place
 class ValueNeeded(RuntimeError):
     def __init__(self, place: str, use: str) -> None:
         super().__init__(
-            f"myext: the code at {place} depends on the value of a fake tensor ({use}). A plan knows only the "
-            "values of small tensors that come from constants. Use shapes and branches that are fixed"
+            f"myext: the code at {place} depends on the value of a fake tensor ({use}). A plan knows only "
+            "the values of small tensors that come from constants. Keep the others in tensors, and "
+            "let no shape or branch depend on them"
         )
         self.place = place
 

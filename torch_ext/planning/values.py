@@ -121,7 +121,7 @@ class Contents(NamedTuple):
         return layout.bytes_in(memory).flatten().clone().view(layout.dtype).view(layout.shape)
 
 
-def result_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: Sequence[Lazy] = ()) -> Lazy:
+def result_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: Sequence[Any]) -> Lazy:
     """The values that `op` leaves in `written`, and then what it returns. Its tensors are given as lazies."""
 
     def steps() -> Steps:

@@ -16,7 +16,7 @@ from torch._ops import HigherOrderOperator, OperatorBase
 from torch.nn.attention import flex_attention
 
 from ..dispatch import mode_stack
-from ..fakes import Fakes
+from ..fakes import belongs_to_plan
 from ..modes import is_capturing, modes_replaced
 from ..tensors import has_values
 from .loans import Hooks, Loans
@@ -94,7 +94,7 @@ def _is_function(value: Any) -> bool:
 
 
 def _require_value(op: HigherOrderOperator, condition: Any) -> None:
-    if isinstance(getattr(condition, "fake_mode", None), Fakes):
+    if belongs_to_plan(condition):
         return  # A plan may know the value, and says where it does not.
     if isinstance(condition, torch.Tensor) and not has_values(condition):
         raise RuntimeError(
