@@ -15,6 +15,7 @@ PYTHON_LAYERS = (
     "_capture",
     "tracing",
     "analysis",
+    "planning",
     "_backend",
     "_register",
     "default_group",

@@ -14,6 +14,9 @@ if TYPE_CHECKING:  # The redundant aliases mark these as public.
     from torch_ext.analysis import dry_run as dry_run
     from torch_ext.default_group import ensure_process_group as ensure_process_group
     from torch_ext.inspection import group_info as group_info
+    from torch_ext.planning import Hardware as Hardware
+    from torch_ext.planning import Plan as Plan
+    from torch_ext.planning import plan as plan
     from torch_ext.subgroups import HierarchicalModelAverager as HierarchicalModelAverager
     from torch_ext.subgroups import new_subgroups as new_subgroups
     from torch_ext.tracing import enable_tracing as enable_tracing
@@ -21,7 +24,9 @@ if TYPE_CHECKING:  # The redundant aliases mark these as public.
 
 _MODULE_OF = {
     "Collective": "analysis",
+    "Hardware": "planning",
     "HierarchicalModelAverager": "subgroups",
+    "Plan": "planning",
     "Report": "analysis",
     "analyze": "analysis",
     "dry_run": "analysis",
@@ -29,6 +34,7 @@ _MODULE_OF = {
     "ensure_process_group": "default_group",
     "group_info": "inspection",
     "new_subgroups": "subgroups",
+    "plan": "planning",
     "register": "_register",
     "trace_options": "tracing",
 }

@@ -106,6 +106,15 @@ def test_a_call_between_hosts_takes_the_network(peer, seconds):
     assert plan.estimate(Hardware(flops=1, bandwidth=WEIGHT, latency=0.25, **network)).step_seconds == seconds
 
 
+@pytest.mark.parametrize(("members", "seconds"), [([0, 4], 8 + 2), ([0, 1, 4, 5], 1.5 * 8 / 2 + 4)])
+def test_members_on_one_host_add_up_their_links(members, seconds):
+    network = {"ranks_per_host": 4, "network_bandwidth": WEIGHT / 8, "network_latency": 1}
+    plan = plan_of(
+        lambda rank: dist.all_reduce(torch.empty(WIDTH, WIDTH), group=dist.new_group(members)), 8, [0]
+    )
+    assert plan.estimate(Hardware(flops=1, bandwidth=WEIGHT, latency=0, **network)).step_seconds == seconds
+
+
 def test_efficiency_and_memory_bandwidth():
     hardware = Hardware(flops=PRODUCT, efficiency=0.5, memory_bandwidth=WEIGHT, bandwidth=1, latency=0)
     estimate = plan_of(lambda rank: (product(), torch.empty(WIDTH, WIDTH).relu()), 1).estimate(hardware)

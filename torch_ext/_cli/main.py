@@ -1,11 +1,11 @@
-"""The command line: ``python -m torch_ext {build,bench,doctor}``."""
+"""The command line: ``python -m torch_ext {build,bench,doctor,plan}``."""
 
 import argparse
 import sys
 
 from torch_ext._build.compiler import BuildError
 from torch_ext._build.loader import build_in_use
-from torch_ext._cli import bench
+from torch_ext._cli import bench, plan
 from torch_ext._register import register
 
 
@@ -29,10 +29,12 @@ def main() -> int:
         ("build", _build, "compile the C++ module now, rather than at first use"),
         ("bench", bench.main, "time myext beside gloo and Open MPI"),
         ("doctor", _doctor, "check this installation, alone or under torchrun"),
+        ("plan", plan.main, "cost and check a training step of any number of ranks"),
     ):
         parsers[name] = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         parsers[name].set_defaults(run=run)
     bench.add_arguments(parsers["bench"])
+    plan.add_arguments(parsers["plan"])
     arguments = parser.parse_args()
     register()
     try:

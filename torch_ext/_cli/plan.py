@@ -122,7 +122,9 @@ def main(arguments: argparse.Namespace) -> int:
     print(result)
     if arguments.json:
         arguments.json.write_text(result.to_json() + "\n")
-    if hardware and not result.problems:
+    if hardware and result.problems:
+        print("\nThis step would never end, so it has no estimate and no trace.")
+    elif hardware:
         estimate = result.estimate(hardware)
         print(f"\n{estimate}")
         if arguments.trace:

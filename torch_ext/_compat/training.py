@@ -18,6 +18,7 @@ MODULE_CALL = (nn.Module, "_call_impl")
 SOURCE_RANK = (dist.Work, "_source_rank")
 DDP_SHAPE_CHECK = (dist, "_verify_params_across_processes")
 DDP_BUCKET_ORDER = (dist.Reducer, "_rebuild_buckets")
+FAKE_CUDA_GUARD = (torch._C, "_ensureCUDADeviceGuardSet")
 TRUNCATED_NORMAL = (nn.init, "_no_grad_trunc_normal_")
 
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"

@@ -45,7 +45,8 @@ class World:
             )
         self.is_pretend = outer is None or (self.size, self.rank) != (outer_size, outer_rank)
         self._outer = outer
-        self._backend = dist.get_backend() if outer else "fake"
+        # From torch 2.14 the pipeline stages of a "fake" group do not talk to each other.
+        self._backend = dist.get_backend() if outer else "myext" if on_new_group else "fake"
         self._names: list[str] = []
         self._members: dict[dist.ProcessGroup, tuple[int, ...]] = {}
         self.table: Any = worlds.empty_table() if on_new_group else worlds.copy_table()

@@ -52,13 +52,8 @@ class WatchedFuture(torch.futures.Future):
 
 class Calls:
     def __init__(self, rank: int, job: Job, timeline: Timeline, scopes: Scopes, tensors: Tensors) -> None:
-        self._rank, self._job, self._timeline, self._scopes, self._tensors = (
-            rank,
-            job,
-            timeline,
-            scopes,
-            tensors,
-        )
+        self._rank, self._job = rank, job
+        self._timeline, self._scopes, self._tensors = timeline, scopes, tensors
         self._groups: dict[dist.ProcessGroup, tuple[Group, int]] = {}
         self._handles: weakref.WeakKeyDictionary[dist.Work, Handle] = weakref.WeakKeyDictionary()
         self._attended: weakref.WeakValueDictionary[Posted, Handle] = weakref.WeakValueDictionary()

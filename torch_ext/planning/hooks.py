@@ -162,6 +162,8 @@ _HOOKS: dict[tuple[Any, str], Callable[..., Any]] = {
     training.DDP_SHAPE_CHECK: _compare_shapes,
     training.DDP_BUCKET_ORDER: _order_buckets,
     (torch.export, "export"): _export,
+    # It would serve the whole process, and in torch 2.11 it is freed when the rank's thread ends.
+    training.FAKE_CUDA_GUARD: lambda *_: None,
     # It draws again until all values are in range.
     training.TRUNCATED_NORMAL: lambda rank, original, tensor, *_, **__: nn.init.normal_(tensor),
     (torch.cpu.Stream, "record_event"): _on_streams(_record_event),

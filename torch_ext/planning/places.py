@@ -27,7 +27,7 @@ def place_of(stack: Iterable[tuple[FrameType, int]]) -> str:
     lines = [
         f"{frame.f_code.co_filename}:{line}" for frame, line in stack if _is_users(frame.f_code.co_filename)
     ]
-    return ", from ".join(lines[:2] + lines[2:][-1:])
+    return ", from ".join(lines[:2] + lines[2:][-1:]) or "the function that setup returned"
 
 
 def current_place() -> str:

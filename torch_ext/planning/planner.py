@@ -133,7 +133,7 @@ def _refusal_behind(error: BaseException | None, last: ValueNeeded | None) -> Va
     """Pipeline stages wrap errors, and torch's argument parser puts its own in their place."""
     while error is not None and not isinstance(error, ValueNeeded):
         place = place_of(reversed(list(traceback.walk_tb(error.__traceback__))))
-        if last and place and last.place.startswith(place):
+        if last and last.place.startswith(place):
             return last
         if UnknownNumber.__name__ in str(error):
             return ValueNeeded(place, "it passes on the result of item() or tolist()")

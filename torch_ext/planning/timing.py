@@ -1,14 +1,15 @@
 """A model of a step's time: compute at a fixed rate, and calls at a latency and a bandwidth."""
 
+import functools
 import math
 import numbers
 import statistics
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ..analysis.text import table
-from .events import Compute, Mark, Posted, Wait, WaitForMark
+from .events import Compute, Group, Mark, Posted, Wait, WaitForMark
 from .play import Order, Transfer
 from .trace import Span, chrome_trace
 
@@ -138,12 +139,13 @@ def _schedule(order: Order, hardware: Hardware) -> dict[int, list[Span]]:
     spans: dict[int, list[Span]] = {}
     clocks: dict[object, float] = defaultdict(float)  # Of each stream, and each group's or pair's link.
     times: dict[object, float] = defaultdict(float)  # When a mark is passed, and a call is ready or done.
+    ranks_by_host = functools.cache(lambda group: _ranks_by_host(group.members, hardware))
     for entry in order:
         if isinstance(entry, Transfer):
             if calls := [call for call in entry.calls if call.cost]:
                 link = calls[0].group, calls[0].ends
                 start = max(clocks[link], *(times[call] for call in calls))
-                clocks[link] = start + _duration(calls, hardware)
+                clocks[link] = start + _duration(calls, hardware, ranks_by_host)
                 for call in calls:
                     times[call] = clocks[link]
                     spans[call.rank].append(Span(start, clocks[link], call))
@@ -163,20 +165,26 @@ def _schedule(order: Order, hardware: Hardware) -> dict[int, list[Span]]:
     return spans
 
 
-def _duration(calls: list[Posted], hardware: Hardware) -> float:
+def _duration(calls: list[Posted], hardware: Hardware, ranks_by_host: Callable[[Group], list[int]]) -> float:
     """The bytes of a ring at the slowest link's bandwidth, and the hops of a tree at its latency."""
     first = calls[0]
-    ranks = first.ends or first.group.members
-    if len(ranks) == 1:
+    hosts = _ranks_by_host(first.ends, hardware) if first.ends else ranks_by_host(first.group)
+    if (size := sum(hosts)) == 1:
         return 0.0
     bandwidth, latency = hardware.bandwidth, hardware.latency
-    if (
-        hardware.ranks_per_host
-        and min(ranks) // hardware.ranks_per_host != max(ranks) // hardware.ranks_per_host
-    ):
-        bandwidth, latency = hardware.network_bandwidth or bandwidth, hardware.network_latency or 0.0
-    hops = math.ceil(math.log2(len(ranks))) * (2 if first.kind == "all_reduce" else 1)
-    return hops * latency + max(_busiest_link_bytes(call, len(ranks)) for call in calls) / bandwidth
+    if len(hosts) > 1:
+        assert hardware.network_bandwidth is not None and hardware.network_latency is not None
+        # A ring leaves a host only once, so the members there run a ring each, through their own links.
+        links = 1 if first.kind in ("all_to_all", "gather", "scatter") else min(hosts)
+        bandwidth = min(links * hardware.network_bandwidth, bandwidth if max(hosts) > 1 else math.inf)
+        latency = hardware.network_latency
+    hops = math.ceil(math.log2(size)) * (2 if first.kind == "all_reduce" else 1)
+    return hops * latency + max(_busiest_link_bytes(call, size) for call in calls) / bandwidth
+
+
+def _ranks_by_host(ranks: Sequence[int], hardware: Hardware) -> list[int]:
+    each = hardware.ranks_per_host
+    return list(Counter(rank // each for rank in ranks).values()) if each else [len(ranks)]
 
 
 def _busiest_link_bytes(call: Posted, size: int) -> int:

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -24,18 +25,20 @@ class _Globals:
     def __init__(self) -> None:
         numpy = sys.modules.get("numpy")
         with outside_all_modes():
-            self._setters = [
+            self._setters: list[tuple[Callable[[Any], Any], Any]] = [
                 (torch.set_rng_state, torch.get_rng_state()),
                 (torch.set_default_dtype, torch.get_default_dtype()),
                 (random.setstate, random.getstate()),
                 *([(numpy.random.set_state, numpy.random.get_state())] if numpy else []),
             ]
+            if torch.cuda.is_initialized():  # torch.manual_seed reaches it too.
+                self._setters.append((torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
         self._variables = [(module, name, getattr(module, name)) for module, name in RANK_GLOBALS]
 
     def restore(self) -> None:
         with outside_all_modes():
             for setter, value in self._setters:
-                setter(value)  # type: ignore[operator]
+                setter(value)
         for variable in self._variables:
             setattr(*variable)
         clear_caches()
