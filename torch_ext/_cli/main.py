@@ -5,7 +5,7 @@ import sys
 
 from torch_ext._build.compiler import BuildError
 from torch_ext._build.loader import build_in_use
-from torch_ext._cli import bench, status, survive
+from torch_ext._cli import bench, plan, status, survive
 from torch_ext._register import register
 
 
@@ -30,12 +30,14 @@ def main() -> int:
         ("bench", bench.main, "time myext beside gloo and Open MPI"),
         ("doctor", _doctor, "check this installation, alone or under torchrun"),
         ("survive", survive.main, "run a script under torchrun so that a rank's death does not end the job"),
+        ("plan", plan.main, "cost and check a training step of any number of ranks"),
     ):
         parsers[name] = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         parsers[name].set_defaults(run=run)
     commands.add_parser("status", help=status.SUMMARY)  # `__main__` runs it.
     bench.add_arguments(parsers["bench"])
     survive.add_arguments(parsers["survive"])
+    plan.add_arguments(parsers["plan"])
     arguments = parser.parse_args()
     register()
     try:
