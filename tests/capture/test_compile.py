@@ -147,7 +147,8 @@ def test_ddp_may_split_the_graph_between_a_call_and_its_wait():
         def gradient(wrap):
             torch.manual_seed(0)
             model = Model(*(torch.nn.Linear(600, 600) for _ in range(3)))
-            wrap(DistributedDataParallel(model, bucket_cap_mb=1))(sample(rank, 0, (2, 600))).sum().backward()
+            replica = DistributedDataParallel(model, bucket_cap_mb=1)  # Once dropped, it reduces nothing.
+            wrap(replica)(sample(rank, 0, (2, 600))).sum().backward()
             return model[0].weight.grad
 
         backend = AotEagerAndRecordGraphs()
