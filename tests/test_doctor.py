@@ -115,7 +115,7 @@ def test_it_warns_of_different_versions_of_torch():
 
 
 def info_of(rank):
-    return doctor._RankInfo(machine="here", host_id="", torch=f"2.{11 + rank}", gpu=None)
+    return doctor._RankInfo(machine="here", host_id="", torch=f"2.{11 + rank}", gpu=None, network_devices=())
 
 
 def assert_fails(result, problem, cure):

@@ -124,8 +124,10 @@ def test_a_live_job_goes_on_however_the_plan_ends():
         torch_ext.plan(idle, 1)  # For its imports.
         before = state()
         if rank == 0:
-            with torch_ext.dry_run(4):
-                dist.destroy_process_group()
+            for end in (dist.destroy_process_group, dist.distributed_c10d._abort_process_group):
+                for target in (None, group):
+                    with torch_ext.dry_run(4):
+                        end(target)
             assert ending_in(dist.destroy_process_group).problems == []
             assert ending_in(lambda: dist.recv_object_list([None], 0)).problems
             with pytest.raises(ZeroDivisionError) as raised:

@@ -18,6 +18,7 @@ import torch_ext
 from tests.faults.jobs import LARGE, error_of, on_one_host_and_two
 from tests.ranks import job_folder, run_placed
 from tests.status.jobs import in_the_loader, look, run_observed, status_json, waiting
+from torch_ext._build import loader
 
 
 def into(folder, **more):
@@ -130,6 +131,7 @@ def test_torchs_variables_say_how_much_is_written_and_where(tmp_path):
 
     def body(rank):
         os.environ.pop("TORCH_FR_DUMP_TEMP_FILE", None)
+        loader.load()  # Before XDG_CACHE_HOME moves the build cache.
         with pytest.raises(ValueError, match="needs a group"):
             torch_ext.dump_flight_record()
         assert record(5000, XDG_CACHE_HOME=str(tmp_path)) == (

@@ -138,7 +138,7 @@ def test_a_stopped_rank_that_comes_back_in_time_does_not_drop_those_who_hung_up(
         stopped = stop_rank_0(rank)
         if rank == 0:
             await_marks("hung up")
-            error_of(dist.barrier)
+            error_of(lambda: [dist.barrier() for _ in range(2)])  # Rank 1 did enter the first.
             mark("back")
         else:
             dist.group.WORLD.set_timeout(SHORT / 10)

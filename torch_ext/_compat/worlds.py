@@ -11,7 +11,13 @@ from torch.distributed import distributed_c10d as c10d
 # Each is an owner and a name, to patch.
 TABLE = (c10d, "_world")
 GROUP_MAKER = (c10d, "_new_process_group_helper")
-UNREGISTER_ALL = (c10d, "_unregister_all_process_groups")
+# What destroy_process_group and _abort_process_group do beyond the table.
+GROUP_ENDERS = (
+    (dist.ProcessGroup, "shutdown"),
+    (dist.ProcessGroup, "abort"),
+    (c10d, "_unregister_process_group"),
+    (c10d, "_unregister_all_process_groups"),
+)
 
 
 def copy_table() -> Any:

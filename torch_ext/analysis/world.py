@@ -144,10 +144,15 @@ def _make_group(size: int, rank: int, ranks: list[int], backend: str, *args: Any
     return group, world.table.pg_map[group][1]
 
 
-def _unregister_all_groups() -> None:
-    """destroy_process_group ends with this, which would take their names from the real groups too."""
-    if current_world() is None:
-        _unregister_patch.original()
+def _skipped_in_a_world(owner: object, name: str) -> SharedPatch:
+    """A world's table lists real groups too, which must outlive whatever is done to it."""
+
+    def unless_pretending(*arguments: Any) -> None:
+        if current_world() is None:
+            patch.original(*arguments)
+
+    patch = SharedPatch(owner, name, unless_pretending)
+    return patch
 
 
 def _group_method_patch(name: str, pretend: Callable[[World, dist.ProcessGroup], int]) -> SharedPatch:
@@ -165,10 +170,9 @@ def _group_method_patch(name: str, pretend: Callable[[World, dist.ProcessGroup],
 
 _table_patch = SharedPatch(*worlds.TABLE, _TableOfThread())
 _make_group_patch = SharedPatch(*worlds.GROUP_MAKER, _make_group)
-_unregister_patch = SharedPatch(*worlds.UNREGISTER_ALL, _unregister_all_groups)
 _PATCHES = (
     _table_patch,
-    _unregister_patch,
+    *itertools.starmap(_skipped_in_a_world, worlds.GROUP_ENDERS),
     _make_group_patch,
     _group_method_patch("size", lambda world, group: len(world.members(group))),
     _group_method_patch("rank", lambda world, group: world.members(group).index(world.rank)),
