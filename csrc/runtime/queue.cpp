@@ -5,6 +5,11 @@
 namespace myext {
 namespace {
 
+// A caller that waits at once gets there in a few microseconds. Were the worker to take its job meanwhile,
+// both would have to be put to sleep and woken.
+constexpr std::chrono::microseconds kHeadStart = 30us;
+constexpr std::chrono::microseconds kWorkerDoze = 400us;
+
 void finish(Job& job, const std::exception_ptr& error) {
   job.before_completion();
   job.complete(error);
@@ -27,7 +32,7 @@ Queue::Turn::~Turn() {
   queue_.holder_ = {};
   queue_.scheduler_ = nullptr;
   queue_.callbacks_since_.reset();
-  if (!queue_.entries_.empty()) queue_.wake_.notify_one();
+  if (queue_.needs_waking()) queue_.wake_.notify_one();
 }
 
 CallbackScheduler* Queue::own_scheduler() const {
@@ -53,12 +58,28 @@ void Queue::push(std::shared_ptr<Job> job, Start start) {
   if (own_scheduler() != nullptr) return run_job(lock, std::move(entry), false);
   // The worker starts first: if it cannot, the call fails without having been queued.
   if (!worker_.started()) worker_.start("myext-worker", owner_, [this] { serve(); });
+  if (start != Start::kSoon) {
+    head_start_until_.reset();
+  } else {
+    if (entries_.empty()) head_start_until_ = Clock::now() + kHeadStart;
+    expects_more_ = true;
+  }
   entries_.push_back(std::move(entry));
-  if (start == Start::kSoon) expects_more_ = true;
-  const bool wake =
-      holder_ == std::thread::id() && (start == Start::kNow || (start == Start::kSoon && !dozing_));
+  const bool wake = start != Start::kNever && needs_waking();
   lock.unlock();
   if (wake) wake_.notify_one();
+}
+
+void Queue::hurry() {
+  {
+    const std::scoped_lock lock(mutex_);
+    head_start_until_.reset();
+  }
+  wake_.notify_one();
+}
+
+bool Queue::needs_waking() const {
+  return !entries_.empty() && holder_ == std::thread::id() && !(head_start_until_ && dozing_);
 }
 
 Queue::Entry Queue::pop() {
@@ -109,24 +130,27 @@ void Queue::help(const Job& job) {
     } else if (holder_ == std::thread::id() && !entries_.empty()) {
       run_job(lock, pop(), true);
     } else {
+      head_start_until_.reset();  // This caller is about to sleep.
       return;
     }
   }
 }
 
 void Queue::serve() {
-  while (true) {
-    std::unique_lock lock(mutex_);
-    while (!closing_ && (entries_.empty() || holder_ != std::thread::id())) {
-      dozing_ = std::exchange(expects_more_, false);
-      if (dozing_) {
-        wake_.wait_for(lock, 400us);
-      } else {
-        wake_.wait(lock);
-      }
+  std::unique_lock lock(mutex_);
+  while (!closing_) {
+    const bool startable = !entries_.empty() && holder_ == std::thread::id();
+    if (startable && (!head_start_until_ || Clock::now() >= *head_start_until_)) {
+      run_job(lock, pop(), false);
+      lock.lock();
+      continue;
     }
-    if (closing_) return;
-    run_job(lock, pop(), false);
+    dozing_ = startable || std::exchange(expects_more_, false);
+    if (dozing_) {
+      wake_.wait_for(lock, startable ? kHeadStart : kWorkerDoze);
+    } else {
+      wake_.wait(lock);
+    }
   }
 }
 

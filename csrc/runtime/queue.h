@@ -47,7 +47,7 @@ class Queue final : private PendingCalls {
   };
   void push(std::shared_ptr<Job> job, Start start);
   // Turns kSoon into kNow.
-  void hurry() { wake_.notify_one(); }
+  void hurry();
   // Runs jobs on this thread until `job` is done, or another thread has the turn.
   void help(const Job& job);
 
@@ -89,6 +89,7 @@ class Queue final : private PendingCalls {
   // Takes the turn, which must be free or on loan, and releases `lock`.
   void run_job(std::unique_lock<std::mutex>& lock, Entry entry, bool on_caller);
   Entry pop();
+  bool needs_waking() const;
   void serve();
 
   std::weak_ptr<void> owner_;
@@ -98,6 +99,8 @@ class Queue final : private PendingCalls {
   std::thread::id holder_;
   CallbackScheduler* scheduler_ = nullptr;  // The holder's.
   std::optional<Clock::time_point> callbacks_since_;
+  // While all jobs are kSoon: until when the worker leaves them to their caller.
+  std::optional<Clock::time_point> head_start_until_;
   bool closing_ = false;
   bool expects_more_ = false;
   bool dozing_ = false;  // The worker will look at the queue soon, without being woken.
