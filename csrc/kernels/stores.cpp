@@ -13,6 +13,9 @@ namespace myext::kernels {
 namespace {
 
 #ifdef __x86_64__
+// There memcpy overwrites whole lines without fetching them, which gains more than strands do.
+bool memcpy_is_quicker() { return __builtin_cpu_is("intel"); }
+
 // `to` is the start of a cache line.
 template <bool kUncached>
 __attribute__((target("avx2"))) void copy_strands(std::byte* to, const std::byte* from, size_t length) {
@@ -53,7 +56,8 @@ void copy(std::byte* to, const std::byte* from, size_t bytes, [[maybe_unused]] b
   size_t done = 0;
 #ifdef __x86_64__
   const size_t head = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kCacheLine);
-  if (const size_t length = strand_length(bytes - head); length != 0 && __builtin_cpu_supports("avx2")) {
+  const size_t length = strand_length(bytes - head);
+  if (length != 0 && __builtin_cpu_supports("avx2") && (uncached || !memcpy_is_quicker())) {
     std::memcpy(to, from, head);
     (uncached ? copy_strands<true> : copy_strands<false>)(to + head, from + head, length);
     done = head + kStrands * length;
@@ -65,14 +69,18 @@ void copy(std::byte* to, const std::byte* from, size_t bytes, [[maybe_unused]] b
 void trade(std::byte* slot, std::byte* got, const std::byte* next, std::byte* kept, size_t bytes) {
   size_t done = 0;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) {
+  if (__builtin_cpu_supports("avx2") && !memcpy_is_quicker()) {
     done = kStrands * strand_length(bytes);
     trade_halves(slot, got, next, kept, done / 2);
   }
 #endif
-  std::copy_n(slot + done, bytes - done, got + done);
-  std::copy_n(next + done, bytes - done, slot + done);
-  std::copy_n(next + done, bytes - done, kept + done);
+  constexpr size_t kBlock = 16 * kKiB;  // Still in the first-level cache when it is used again.
+  for (; done < bytes; done += kBlock) {
+    const size_t block = std::min(kBlock, bytes - done);
+    std::copy_n(slot + done, block, got + done);
+    std::copy_n(next + done, block, slot + done);
+    std::copy_n(next + done, block, kept + done);
+  }
 }
 
 }  // namespace myext::kernels
