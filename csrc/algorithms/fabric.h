@@ -10,7 +10,8 @@ namespace myext::algorithms {
 // What collectives need of the network between hosts.
 class Fabric {
  public:
-  // Transfers that are waited for together. Both sides must post them in the same order.
+  // Transfers that are waited for together. Both sides must post them in the same order. A send flows best
+  // right after the receive from the same peer.
   class Batch {
    public:
     virtual ~Batch() = default;

@@ -27,6 +27,8 @@ class NetworkEngine {
     int peer;
     int tag;  // Not negative.
     Bytes data;
+    // Of a send: its sender also waits for data from this peer, and so cannot get far ahead of it.
+    bool two_way = false;
   };
 
   // If it has not succeeded, it must be kept, with its memory, until the engine is cut.

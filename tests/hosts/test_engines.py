@@ -97,6 +97,11 @@ def test_an_interface_brings_the_rdma_ports_of_its_card(tmp_path, monkeypatch, n
     assert ucx.choose_devices(tmp_path)[0 if named else 1 :] == expected
 
 
+@pytest.mark.parametrize("devices, expected", [("lo", "inf"), ("lo,mlx5_0:1", "256k"), ("all", "256k")])
+def test_only_rdma_makes_a_rendezvous(devices, expected):
+    assert ucx.rendezvous_threshold(devices) == expected
+
+
 def test_ucx_leaves_signals_and_the_environment_alone():
     def snapshot():
         status = Path("/proc/self/status").read_text()

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import resource
 import time
 
 import pytest
@@ -64,6 +65,19 @@ def test_without_network_checks_a_host_need_not_wait_for_a_verdict():
         return total.item()
 
     assert run_placed(body, "aab", env=UNCHECKED) == [3, 3, 3]
+
+
+def test_without_network_checks_a_tensor_does_not_pile_up_at_a_late_receiver():
+    def body(rank):
+        tensor = torch.full((32 << 20,), float(rank))
+        dist.all_reduce(torch.ones(1))
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        time.sleep(rank)
+        dist.broadcast(tensor, 0)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before, tensor.max().item()
+
+    grown_kib, value = run_placed(body, "ab", env=UNCHECKED)[1]
+    assert grown_kib < 16 << 10 and value == 0
 
 
 def test_without_network_checks_a_barrier_still_waits():

@@ -23,14 +23,19 @@ class Network::EngineBatch final : public Batch {
   void wait(const WaitPolicy& policy) override {
     for (const Pending& pending : pending_) network_.wait(pending, policy);
     pending_.clear();
+    last_source_ = kNoRank;
   }
 
  private:
   void add(Way way, int peer, Bytes data) {
-    if (!data.empty()) pending_.push_back({peer, network_.engine_.begin({way, peer, kCollectiveTag, data})});
+    if (data.empty()) return;
+    if (way == Way::kReceive) last_source_ = peer;
+    const bool two_way = peer == last_source_;
+    pending_.push_back({peer, network_.engine_.begin({way, peer, kCollectiveTag, data, two_way})});
   }
 
   Network& network_;
+  int last_source_ = kNoRank;
   std::vector<Pending> pending_;
 };
 

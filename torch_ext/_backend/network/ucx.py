@@ -5,6 +5,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,6 @@ _DEFAULTS = {
     "TCP_RX_SEG_SIZE": "256k",
     "TCP_TX_BUFS_GROW": "1",
     "TCP_RX_BUFS_GROW": "1",
-    "RNDV_THRESH": "256k",
 }
 
 
@@ -63,7 +63,8 @@ def open_engine(ranks: int) -> tuple["UcxEngine", list[str]]:
     library = find_library()
     # UCX does not recover from a connection that it has no descriptor to accept.
     require_descriptors(_OWN_DESCRIPTORS + 2 * min(ranks, _LIKELY_PEERS))
-    defaults = {**_DEFAULTS, "NET_DEVICES": ",".join(choose_devices())}
+    devices = os.environ.get("UCX_NET_DEVICES") or ",".join(choose_devices())
+    defaults = {**_DEFAULTS, "NET_DEVICES": devices, "RNDV_THRESH": rendezvous_threshold(devices)}
     settings = {name: value for name, value in defaults.items() if f"UCX_{name}" not in os.environ}
     settings["MAX_EAGER_RAILS"] = "1"  # More could change the order of notices.
     try:
@@ -72,7 +73,6 @@ def open_engine(ranks: int) -> tuple["UcxEngine", list[str]]:
             lambda engine: sum(device.startswith("tcp/") for device in engine.devices),
         )
     except RuntimeError as error:
-        devices = os.environ.get("UCX_NET_DEVICES", defaults["NET_DEVICES"])
         raise OSError(f"UCX cannot open {devices}: {error}") from error
 
 
@@ -83,6 +83,12 @@ def choose_devices(sysfs: Path = Path("/sys/class")) -> list[str]:
     ports = sorted(port for folder in folders for port in folder.glob("infiniband/*/ports/*"))
     interfaces = named or [loader.load().interface_of_host_name()]
     return [*interfaces, *(f"{port.parent.parent.name}:{port.name}" for port in ports)]
+
+
+def rendezvous_threshold(devices: str) -> str:
+    """A rendezvous saves RDMA a copy. On TCP it saves none, and its handshake queues behind the data."""
+    interfaces = {name for _, name in socket.if_nameindex()}
+    return "inf" if interfaces.issuperset(devices.split(",")) else "256k"
 
 
 def _version_of(library: ctypes.CDLL) -> tuple[int, ...]:

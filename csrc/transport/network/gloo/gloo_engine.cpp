@@ -34,9 +34,9 @@ void GlooEngine::start(const Topology& topology, Listener& listener) {
 }
 
 Wire::Transfer GlooEngine::post(const Request& request) {
-  const auto& [way, peer, tag, data] = request;
-  return way == Way::kSend ? wire_.send(peer, kFirstDataTag + tag, data)
-                           : wire_.receive(peer, kFirstDataTag + tag, data);
+  const int tag = kFirstDataTag + request.tag;
+  return request.way == Way::kSend ? wire_.send(request.peer, tag, request.data)
+                                   : wire_.receive(request.peer, tag, request.data);
 }
 
 std::shared_ptr<NetworkEngine::Transfer> GlooEngine::begin(const Request& request) {

@@ -43,6 +43,7 @@ Api open_library(const std::string& path) {
   MYEXT_RESOLVE(ucp_ep_flush_nbx);
   MYEXT_RESOLVE(ucp_ep_close_nbx);
   MYEXT_RESOLVE(ucp_tag_send_nbx);
+  MYEXT_RESOLVE(ucp_tag_send_sync_nbx);
   MYEXT_RESOLVE(ucp_tag_recv_nbx);
   MYEXT_RESOLVE(ucp_am_send_nbx);
   MYEXT_RESOLVE(ucp_request_cancel);

@@ -123,6 +123,7 @@ struct Api {
   void* (*ucp_ep_close_nbx)(Endpoint*, const RequestParams*);
 
   void* (*ucp_tag_send_nbx)(Endpoint*, const void* data, size_t length, uint64_t tag, const RequestParams*);
+  decltype(ucp_tag_send_nbx) ucp_tag_send_sync_nbx;
   void* (*ucp_tag_recv_nbx)(WorkerHandle*, void* data, size_t length, uint64_t tag, uint64_t tag_mask,
                             const RequestParams*);
   void* (*ucp_am_send_nbx)(Endpoint*, unsigned id, const void* header, size_t header_length, const void* data,

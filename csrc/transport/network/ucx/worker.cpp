@@ -9,6 +9,7 @@ namespace myext::ucx {
 namespace {
 
 constexpr unsigned kNoticeId = 0;
+constexpr size_t kLargeSendBytes = 256 * kKiB;
 // What a lost peer sent last may come after the news of the loss.
 constexpr Duration kLastWordsDelay = kTick;
 
@@ -212,8 +213,11 @@ void Worker::transfer(const OperationPtr& operation, const NetworkEngine::Reques
     });
   }
   if (endpoint == nullptr) return end(*operation, Status::kCanceled);
+  // Otherwise a whole tensor could pile up at a receiver that is busy.
+  const bool awaits_receiver = !request.two_way && data.size() >= kLargeSendBytes;
+  const auto send = awaits_receiver ? api_.ucp_tag_send_sync_nbx : api_.ucp_tag_send_nbx;
   start(operation, [&](const RequestParams& params) {
-    return api_.ucp_tag_send_nbx(endpoint, data.data(), data.size(), tag_of(rank_, request.tag), &params);
+    return send(endpoint, data.data(), data.size(), tag_of(rank_, request.tag), &params);
   });
 }
 
