@@ -25,8 +25,10 @@ _WHILE_LOADING = {"UCX_HANDLE_ERRORS": "none", "UCX_DEBUG_SIGNO": "0", "UCX_VFS_
 _DEFAULTS = {
     "TLS": "^sm,self,cuda,rocm",  # Only host memory crosses, and only between hosts.
     "TCP_CONN_NB": "y",  # A silent host must not block the caller.
-    "TCP_TX_SEG_SIZE": "256k",  # With UCX's own sizes, large transfers take three times as long.
-    "TCP_RX_SEG_SIZE": "256k",
+    # With UCX's own sizes, large transfers take three times as long. 256k would spill into a fifth
+    # packet of the largest size, and take a quarter longer.
+    "TCP_TX_SEG_SIZE": "255k",
+    "TCP_RX_SEG_SIZE": "255k",
     "TCP_TX_BUFS_GROW": "1",
     "TCP_RX_BUFS_GROW": "1",
 }
