@@ -17,21 +17,24 @@ thread_local const ProgressEngine* served_here = nullptr;
 // A thread's stay in a wait or a report. Through callbacks these nest.
 class ProgressEngine::Visit {
  public:
-  explicit Visit(ProgressEngine& engine) : engine_(engine), outer_(std::exchange(innermost_, this)) {
-    ++engine_.visits_;
+  enum Purpose : uint8_t { kWait, kReport };
+
+  Visit(ProgressEngine& engine, Purpose purpose)
+      : engine_(engine), purpose_(purpose), outer_(std::exchange(innermost_, this)) {
+    if (purpose_ == kReport) ++engine_.reports_;
   }
   ~Visit() {
     innermost_ = outer_;
-    --engine_.visits_;
+    if (purpose_ == kReport) --engine_.reports_;
   }
   Visit(const Visit&) = delete;
   Visit& operator=(const Visit&) = delete;
 
   static ProgressEngine* current_engine() { return innermost_ != nullptr ? &innermost_->engine_ : nullptr; }
-  static int depth_in(const ProgressEngine& engine) {
+  static int depth_in(const ProgressEngine& engine, std::optional<Purpose> purpose = {}) {
     int depth = 0;
     for (const Visit* visit = innermost_; visit != nullptr; visit = visit->outer_) {
-      if (&visit->engine_ == &engine) ++depth;
+      if (&visit->engine_ == &engine && (!purpose || visit->purpose_ == purpose)) ++depth;
     }
     return depth;
   }
@@ -39,13 +42,16 @@ class ProgressEngine::Visit {
  private:
   static inline thread_local const Visit* innermost_ = nullptr;
   ProgressEngine& engine_;
+  const Purpose purpose_;
   const Visit* outer_;
 };
 
 // While there is one, the helper only reports.
 class ProgressEngine::Waiter {
  public:
-  explicit Waiter(ProgressEngine& engine) : engine_(engine), visit_(engine) { ++engine_.waiters_; }
+  explicit Waiter(ProgressEngine& engine) : engine_(engine), visit_(engine, Visit::kWait) {
+    ++engine_.waiters_;
+  }
   ~Waiter() {
     if (--engine_.waiters_ == 0 && engine_.parked_) engine_.wake_helper();
   }
@@ -147,7 +153,7 @@ bool ProgressEngine::report(Message& message) {
   if (message.state != ended || !message.state.compare_exchange_strong(ended, Message::State::kReporting)) {
     return false;
   }
-  const Visit visit(*this);
+  const Visit visit(*this, Visit::kReport);
   std::exchange(message.on_end, nullptr)(message, message.error);
   message.state = Message::State::kReported;
   protocol_.bell().ring();  // Another thread may be waiting for it.
@@ -155,7 +161,7 @@ bool ProgressEngine::report(Message& message) {
 }
 
 void ProgressEngine::report_all() {
-  const Visit visit(*this);
+  const Visit visit(*this, Visit::kReport);
   while (const MessagePtr message = protocol_.take_ended(/*newest=*/false)) report(*message);
 }
 
@@ -294,7 +300,10 @@ void ProgressEngine::inspect(int peer) {
   }
 }
 
-bool ProgressEngine::idle() const { return protocol_.idle() && visits_ == Visit::depth_in(*this); }
+// Waiters do not count: one may be waiting for the very report that asks.
+bool ProgressEngine::idle() const {
+  return protocol_.idle() && reports_ == Visit::depth_in(*this, Visit::kReport);
+}
 
 void ProgressEngine::cancel_receives(const Failure& reason) {
   move();

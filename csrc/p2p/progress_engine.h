@@ -76,7 +76,7 @@ class ProgressEngine {
   RemoteChannel* remote_ = nullptr;
   std::weak_ptr<void> owner_;
   std::atomic<uint64_t> progress_{0};
-  std::atomic<int> visits_{0};
+  std::atomic<int> reports_{0};
   std::atomic<int> waiters_{0};
   std::atomic<Clock::time_point> inspected_{};
 

@@ -3,6 +3,8 @@
 
 import re
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -72,8 +74,8 @@ def test_destroy_gives_all_stuck_groups_one_grace_period(placement):
 
 
 @near_and_far
-@pytest.mark.parametrize("waiting", [False, True], ids=["on the helper", "on the waiter"])
-def test_destroy_in_a_recvs_callback_does_not_take_itself_for_stuck_work(placement, waiting):
+@pytest.mark.parametrize("waiters", [0, 1, 2], ids=["on the helper", "on the waiter", "beside a waiter"])
+def test_destroy_in_a_recvs_callback_does_not_take_itself_for_stuck_work(placement, waiters):
     def body(rank):
         if rank == 1:
             await_marks("attached")
@@ -83,9 +85,11 @@ def test_destroy_in_a_recvs_callback_does_not_take_itself_for_stuck_work(placeme
         destroyed = threading.Event()
         work = dist.irecv(torch.ones(1), 1)
         work.get_future().then(lambda _: (dist.destroy_process_group(), destroyed.set()))
-        mark("attached")
-        if waiting:
-            work.wait()
+        with ThreadPoolExecutor(2) as pool:
+            waits = [pool.submit(work.wait) for _ in range(waiters)]
+            time.sleep(0.1)  # For them to enter their waits.
+            mark("attached")
+            assert all(wait.result() for wait in waits)
         assert destroyed.wait(20)
         mark("destroyed")
 
