@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from .worlds import unregister_group
+
 
 def default_group() -> dist.ProcessGroup:
     """Raises torch's own error if there is none."""
@@ -69,7 +71,7 @@ def add_name(group: dist.ProcessGroup, name: str) -> None:
     with contextlib.suppress(RuntimeError):
         if group_named(name) is group:
             return
-    c10d._unregister_process_group(c10d.GroupName(name))
+    unregister_group(name)  # Not by c10d's name for it, which does nothing in a dry run.
     c10d._register_process_group(c10d.GroupName(name), group)
 
 
