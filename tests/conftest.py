@@ -3,37 +3,37 @@ import torch
 
 from tests.jobs import Job
 
+_standing_jobs = {}  # At most one, which ends with the last test in a row that uses it.
 
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in this hook too.
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA or ROCm device"))
     # The tests of one placement run back to back, so that its job starts once.
-    items.sort(key=lambda item: _job_of(item.callspec.params) if _uses_job(item) else ())
+    items.sort(key=_job_of)
+    for item in items:
+        # Under xdist, tests that share a job or a module's fixtures stay in one worker.
+        item.add_marker(pytest.mark.xdist_group(_job_of(item) or item.path.stem))
 
 
-def _job_of(params):
-    return params["placement"].name, params["engine"]
+def pytest_runtest_teardown(item, nextitem):
+    if _job_of(item) in _standing_jobs and _job_of(nextitem) != _job_of(item):
+        _standing_jobs.pop(_job_of(item)).close()
 
 
-def _uses_job(item):
-    return "_standing_jobs" in getattr(item, "fixturenames", ())
-
-
-@pytest.fixture(scope="session")
-def _standing_jobs():
-    jobs = {}
-    yield jobs
-    if jobs:
-        jobs.popitem()[1].close()
+def _job_of(item):
+    if "job" not in getattr(item, "fixturenames", ()):
+        return ""
+    return f"{item.callspec.params['placement'].name}-{item.callspec.params['engine']}"
 
 
 @pytest.fixture
-def job(placement, engine, _standing_jobs):
+def job(placement, request):
     """The running job of the placement that `tests.placements.placed` gives the test."""
-    if (placement, engine) not in _standing_jobs:
-        if _standing_jobs:
-            _standing_jobs.popitem()[1].close()
-        _standing_jobs[placement, engine] = Job(placement)
-    return _standing_jobs[placement, engine]
+    name = _job_of(request.node)
+    if name not in _standing_jobs:
+        _standing_jobs[name] = Job(placement)
+    return _standing_jobs[name]
