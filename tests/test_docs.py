@@ -15,14 +15,24 @@ import pytest
 import torch_ext
 from tests.integration.launch import run_as_torchrun
 from tests.ranks import run_ranks
+from tests.torchscript import needs_torchscript
 from torch_ext._build import loader
 
 ROOT = Path(__file__).parents[1]
 PYTHON_BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 NEEDS_STACKS = re.compile(r"^(import|from) (accelerate|lightning|transformers)\b", re.MULTILINE)
+NEEDS_TORCHSCRIPT = re.compile(r"torch\.jit\.trace\(|from fvcore")
 
 
-@pytest.mark.parametrize("name", torch_ext.__all__)
+def marks_of(code):
+    needs = {NEEDS_STACKS: pytest.mark.stacks, NEEDS_TORCHSCRIPT: needs_torchscript}
+    return [mark for pattern, mark in needs.items() if pattern.search(code)]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=marks_of(getattr(torch_ext, name).__doc__)) for name in torch_ext.__all__],
+)
 def test_a_public_name_has_an_example_that_works(name):
     def body(rank):
         public, report = getattr(torch_ext, name), []
@@ -40,8 +50,7 @@ def python_blocks():
         text = page.read_text()
         for match in PYTHON_BLOCK.finditer(text):
             code, line = textwrap.dedent(match[2]), text.count("\n", 0, match.start()) + 1
-            marks = [pytest.mark.stacks] if NEEDS_STACKS.search(code) else []
-            yield pytest.param(code, id=f"{page.name}:{line}", marks=marks)
+            yield pytest.param(code, id=f"{page.name}:{line}", marks=marks_of(code))
 
 
 def expects_a_launcher(code):

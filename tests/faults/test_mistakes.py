@@ -8,6 +8,7 @@ from expecttest import assert_expected_inline
 
 from tests.faults.jobs import LARGE, common, error_of, near_and_far, on_one_host_and_two
 from tests.ranks import run_placed
+from tests.torchscript import needs_torchscript
 
 
 def disagreement(placement, call):
@@ -262,6 +263,7 @@ def test_equal_counts_in_different_shapes_are_legal(placement):
 
 
 @on_one_host_and_two
+@needs_torchscript
 def test_a_rank_inside_a_trace_is_pointed_to_dry_run(placement):
     def reduce(tensor):
         dist.all_reduce(tensor)

@@ -27,6 +27,7 @@ from tests.faults.jobs import (
     stop,
 )
 from tests.ranks import job_folder, run_placed
+from tests.torchscript import needs_torchscript
 
 SHORT = timedelta(seconds=0.3)
 
@@ -302,6 +303,7 @@ def test_a_group_and_a_posted_recv_may_idle_past_the_timeout(placement):
     assert run_placed(body, placement) == [1, 0]
 
 
+@needs_torchscript
 def test_a_trace_on_one_rank_alone_is_pointed_to_dry_run():
     def reduce(tensor):
         dist.all_reduce(tensor)

@@ -13,6 +13,7 @@ import torch_ext
 from tests.collectives.forms import all_gather_single
 from tests.jobs import on_every_rank, run_fresh
 from tests.placements import CUDA, CUDA_NCCL, CUDA_SHARED, NCCL, ROUTES, SHARED, Placement, placed
+from tests.torchscript import needs_torchscript
 
 on_every_route = placed(*ROUTES)
 
@@ -109,6 +110,7 @@ def gathered_linear(job):
     return GatheredLinear(6, 2, bias=False).to(job.device, torch.float64).requires_grad_(False)
 
 
+@needs_torchscript
 @placed(SHARED, NCCL, CUDA_SHARED, CUDA_NCCL)
 @on_every_rank
 def test_a_traced_model_communicates_again(job):
@@ -119,6 +121,7 @@ def test_a_traced_model_communicates_again(job):
     torch.testing.assert_close(traced(inputs[job.rank]), expected)
 
 
+@needs_torchscript
 @placed(SHARED, NCCL, CUDA_SHARED, CUDA_NCCL)
 @on_every_rank
 def test_fvcore_counts_a_model_that_communicates(job):

@@ -11,13 +11,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from expecttest import assert_expected_inline
-from fvcore.nn import FlopCountAnalysis
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import torch_ext
+from tests.torchscript import needs_torchscript
 
 from .cases import reduced
 from .jobs import DATA, Calls, on_both_backends, run_job, sample
@@ -56,7 +56,10 @@ def test_json_is_as_released():
 
 
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@needs_torchscript
 def test_counts_by_module_are_fvcores(grad_mode):
+    from fvcore.nn import FlopCountAnalysis
+
     shared = nn.Linear(4, 4)
     block = nn.Sequential(nn.Conv1d(6, 6, 3, padding=1), nn.BatchNorm1d(6), shared)
     images = nn.Sequential(
@@ -250,6 +253,15 @@ def test_inside_a_dry_run_with_subgroups():
     assert (report.world_size, report.rank, report.collectives[0].group) == (8, 3, (2, 3))
 
 
+@needs_torchscript
+def test_a_model_whose_convolutions_are_hidden_is_refused():
+    fused = torch.jit.optimize_for_inference(torch.jit.script(nn.Conv2d(4, 4, 3).eval()))
+    with pytest.raises(
+        TypeError, match=r"optimize_for_inference hides convolutions\. Analyze the model from before it"
+    ):
+        torch_ext.analyze(fused, torch.ones(1))
+
+
 def test_bad_arguments():
     def message(*args):
         with pytest.raises((TypeError, ValueError)) as error:
@@ -257,8 +269,6 @@ def test_bad_arguments():
         return str(error.value)
 
     messages = [message(torch.relu, torch.ones(1)), message(nn.LazyLinear(1), torch.ones(1))]
-    fused = torch.jit.optimize_for_inference(torch.jit.script(nn.Conv2d(4, 4, 3).eval()))
-    messages.append(message(fused, torch.ones(1)))
     with torch_ext.trace_options(communicate=True):
         messages.append(message(nn.ReLU(), torch.ones(1), 2))
     assert_expected_inline(
@@ -266,6 +276,5 @@ def test_bad_arguments():
         """\
 myext: analyze needs a torch.nn.Module, but got builtin_function_or_method
 myext: the model has lazy parameters, which a call would create. Run it once first
-myext: optimize_for_inference hides convolutions. Analyze the model from before it
 myext: communicate=True needs a live job, and its own world size and rank""",
     )

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from fvcore.nn import FlopCountAnalysis
 
 import torch_ext
+from tests.torchscript import HAS_TORCHSCRIPT
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore", "error:myext")
@@ -78,4 +78,8 @@ def test_resnet_18(training, norm):
         expected += convolution(side, inputs, width, 3) + 3 * convolution(side, width, width, 3)
         expected += convolution(side, inputs, width, 1) if inputs != width else 0
     model.config.return_dict = False
-    assert torch_ext.analyze(model, images).flops == expected == FlopCountAnalysis(model, images).total()
+    assert torch_ext.analyze(model, images).flops == expected
+    if HAS_TORCHSCRIPT:
+        from fvcore.nn import FlopCountAnalysis
+
+        assert FlopCountAnalysis(model, images).total() == expected

@@ -12,6 +12,7 @@ from torch._higher_order_ops import scan
 from torch.nn.attention.flex_attention import flex_attention
 
 import torch_ext
+from tests.torchscript import needs_torchscript
 
 from .cases import reduced
 from .jobs import Calls, sample
@@ -64,6 +65,9 @@ def test_other_threads_go_on_running_compiled_code():
     assert len(runs) == 2
 
 
+SCRIPTED = [pytest.param(kind, marks=needs_torchscript) for kind in ("script", "trace", "freeze")]
+
+
 def compiled(kind, layer, x):
     if kind == "in_place":
         layer.compile(backend="aot_eager")
@@ -77,7 +81,7 @@ def compiled(kind, layer, x):
     }[kind]()
 
 
-@pytest.mark.parametrize("kind", ["compile", "in_place", "export", "script", "trace", "freeze"])
+@pytest.mark.parametrize("kind", ["compile", "in_place", "export", *SCRIPTED])
 def test_compiled_submodules_count_and_are_left_as_they_were(kind):
     x = torch.randn(5, 4)
     model = nn.Sequential(

@@ -4,16 +4,21 @@ import pytest
 import torch
 import torch.distributed as dist
 from expecttest import assert_expected_inline
-from fvcore.nn import ActivationCountAnalysis, FlopCountAnalysis, flop_count_table
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_ext
+from tests.torchscript import HAS_TORCHSCRIPT, needs_torchscript
 
 from .cases import CASES, reduced
 from .jobs import Calls, on_both_backends, run_job, sample
 from .models import MODELS, ClipLoss, GatheredLinear, ParallelMLP
+
+if HAS_TORCHSCRIPT:
+    from fvcore.nn import ActivationCountAnalysis, FlopCountAnalysis, flop_count_table
+
+pytestmark = needs_torchscript
 
 
 def multiply_adds(model, x):

@@ -9,9 +9,12 @@ import torch.distributed as dist
 from expecttest import assert_expected_inline
 
 import torch_ext
+from tests.torchscript import needs_torchscript
 
 from .jobs import BACKEND, Calls, cause, loaded, run_job, sample, saved
 from .models import MODELS, ClipLoss, ParallelMLP, ReduceInPlace, SumOverRanks
+
+pytestmark = needs_torchscript
 
 
 def trace_with_twin(model_class, rank):

@@ -6,8 +6,12 @@ import traceback
 import pytest
 import torch
 
+from tests.torchscript import needs_torchscript
+
 from .cases import CASES, DIFFERENTIABLE, NOT_ON_GLOO
 from .jobs import BACKEND, Calls, loaded, run_job, sample, saved
+
+pytestmark = needs_torchscript
 
 JOBS = sorted({(BACKEND, 3), ("gloo", 2)})
 

@@ -12,10 +12,13 @@ import torch.distributed.nn.functional as dist_nn
 from expecttest import assert_expected_inline
 
 import torch_ext
+from tests.torchscript import needs_torchscript
 
 from .cases import CASES, reduced
 from .jobs import DATA, ROOT, Calls, cause, loaded, on_both_backends, run_job, run_python, sample, saved
 from .models import SumOverRanks
+
+pytestmark = needs_torchscript
 
 
 def file_of(function, world_size, rank=0, **options):

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,17 +24,31 @@ def _before_step(loans: Loans, original: Callable, schedule: Any, /, *args: Any,
     return original(schedule, *args, **kwargs)
 
 
-def _vote(
+@contextmanager
+def _voting(stages: list[Any]) -> Iterator[None]:
+    """The vote runs on real tensors, for the log. Its result is as if every peer had voted like this rank."""
+    with Loans() as loans, unset_fake_temporarily():
+        for each in stages:
+            loans.keep(each, ["device"])
+            each.device = torch.device("cpu")
+        yield
+
+
+def _vote_by_all_reduce(
+    loans: Loans, original: Callable, schedule: Any, stages: list[Any], *args: Any
+) -> None:
+    with _voting(stages):
+        original(schedule, stages, *args)
+
+
+def _vote_by_messages(
     loans: Loans, original: Callable, schedule: Any, stages: list[Any], has_backward: bool, *args: Any
 ) -> None:
-    """The vote runs on real tensors, for the log. Its result is as if every peer had voted like this rank."""
     if not all(isinstance(each, PipelineStage) for each in stages):
         return original(schedule, stages, has_backward, *args)
-    with Loans() as voting, unset_fake_temporarily():
+    with _voting(stages):
         votes = None
         for each in stages:
-            voting.keep(each, ["device"])
-            each.device = torch.device("cpu")
             votes = each._warmup_forward_vote(has_backward, votes)
         for each in reversed(stages):
             votes = each._warmup_backward_result(votes)
@@ -87,9 +102,14 @@ HOOKS: Hooks = {
     schedules.PipelineScheduleSingle: {"step": _before_step},
     schedules.PipelineScheduleMulti: {"step": _before_step},
 }
+_VOTE: dict[str, Callable[..., Any]] = (
+    {"_warmup_p2p": _vote_by_messages}
+    if hasattr(schedules._PipelineSchedule, "_warmup_p2p")
+    else {"_initialize_pipeline_distributed_state": _vote_by_all_reduce}  # From torch 2.15
+)
 PRETENCES: Hooks = (
     {
-        schedules._PipelineSchedule: {"_warmup_p2p": _vote},
+        schedules._PipelineSchedule: _VOTE,
         PipelineStage: {"_recv_meta": _receive_shapes},
         torch.random: {"fork_rng": _fork_rng},
     }
