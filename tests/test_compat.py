@@ -12,7 +12,7 @@ import torch
 
 from tests.sources import PACKAGE, imports_in, python_modules
 
-BRANCHING = ("fsdp2.py", "pipelining.py")  # They use newer names only where torch has them.
+BRANCHING = ("fsdp2.py", "pipelining.py")  # Each version has only some of their names, and 2.13 all.
 
 
 def is_private(name):
@@ -102,7 +102,9 @@ def test_this_torch_has_every_name_that_compat_uses():
     importlib.import_module("torch.distributed._functional_collectives")  # It defines an op.
     missing, attributes = [], {}
     for path, tree in python_modules():
-        if path.parts[0] != "_compat" or (torch.__version__ < "2.13" and path.name in BRANCHING):
+        if path.parts[0] != "_compat" or (
+            not torch.__version__.startswith("2.13.") and path.name in BRANCHING
+        ):
             continue
         imported = {local: name for _, name, local in imports_in(path, tree) if name.split(".")[0] == "torch"}
         missing += [f"{path}: {name}" for name in imported.values() if not exists(name)]

@@ -47,7 +47,7 @@ RecordedCall recorded_collective(const History::Record& record, int ranks) {
     case Kind::kReduce:
       return {name_of(kind), larger, larger};
     case Kind::kAllGather:
-      if (uneven) return {"_all_gather_base", larger, larger};
+      if (uneven) return {"_broadcast_oop", larger, larger};
       return {name_of(kind), inputs, outputs};
     case Kind::kReduceScatter:
       if (uneven) return {"_reduce_oop", larger, larger};

@@ -31,6 +31,7 @@ class Frame(Recorder):
         self._calls = 0
         self._origins: dict[CapturedWork, int] = {}
         self._variables: dict[int, tuple[Any, Any]] = {}  # By a value's id: the value, and its variable.
+        self._owners: dict[torch.UntypedStorage, Tensor] = {}  # A view to another dtype may have no base.
         self._left_to_eager: dict[int, str] = vars(graph.root_tx.speculation_log).setdefault("myext", {})
         before = set(open_batches())
         graph.add_cleanup_hook(lambda: [open_batches().pop(group) for group in set(open_batches()) - before])
@@ -81,17 +82,19 @@ class Frame(Recorder):
         if isinstance(value, Tensor):
             with tx.fake_mode, dynamo.enable_python_dispatcher():
                 value = torch.empty(value.shape, dtype=value.dtype, device=value.device)
+            self._owners[value.untyped_storage()] = value
         self._variables[id(value)] = value, variable
         return value
 
     def variable_for(self, value: Tensor | SymInt) -> Any:
         if id(value) in self._variables:
             return self._variables[id(value)][1]
-        if isinstance(value, Tensor) and dynamo.base_of(value) is None and value.shape == (0,):
+        base = self._owners.get(value.untyped_storage()) if isinstance(value, Tensor) else None
+        if isinstance(value, Tensor) and base is None and value.shape == (0,):
             # gather_single makes this placeholder on the ranks that receive nothing.
             empty = torch.ops.aten.empty.memory_format
             return self.variable_for(self.emit(empty, [0], dtype=value.dtype, device=value.device))
-        if not isinstance(value, Tensor) or (base := dynamo.base_of(value)) is None:
+        if not isinstance(value, Tensor) or base is None:
             raise RuntimeError(
                 "myext: cannot capture a PREMUL_SUM whose tensor factor was set outside the graph"
             )

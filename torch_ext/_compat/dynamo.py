@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dispatch.python import enable_python_dispatcher
@@ -127,10 +126,6 @@ def object_of(variable: Any) -> Any:
     """The real object behind a variable, if it has one."""
     value = vars(variable).get("value")
     return getattr(value, "real_obj", value)
-
-
-def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
 
 
 def takes_groups_as_inputs() -> bool:

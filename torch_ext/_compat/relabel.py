@@ -1,7 +1,8 @@
 """Makes a group answer to the name of a backend other than the one that serves it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +22,18 @@ def backend_by_device(backend: str) -> dict[str, str]:
 
 def name_of(group: dist.ProcessGroup) -> str:
     return c10d._world.pg_map[group][0]
+
+
+@contextmanager
+def backend_renamed(group: dist.ProcessGroup, backend: str) -> Iterator[None]:
+    """Changes only what `dist.get_backend` answers."""
+    table = c10d._world.pg_map
+    name, store = table[group]
+    table[group] = (backend, store)
+    try:
+        yield
+    finally:
+        table[group] = (name, store)
 
 
 def present_as(group: dist.ProcessGroup, backend: str, served: Mapping[str, str]) -> None:

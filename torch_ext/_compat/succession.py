@@ -55,10 +55,12 @@ def complete_shrunk_groups_of(find_backend: Callable[[dist.ProcessGroup], Any]) 
     """
     finalize = c10d._finalize_shrunk_group
 
-    def finalize_and_mend(group_info: Any, excluded: set[int], successor: Any) -> dist.ProcessGroup:
+    def finalize_and_mend(
+        group_info: Any, excluded: set[int], successor: Any, *flags: int
+    ) -> dist.ProcessGroup:
         old = group_info["process_group"]
         if (backend := find_backend(old)) is None:
-            return finalize(group_info, excluded, successor)
+            return finalize(group_info, excluded, successor, *flags)
         name, members = relabel.name_of(old), dist.get_process_group_ranks(old)
         aliases = set(backend._aliases)
         served = {
@@ -66,7 +68,7 @@ def complete_shrunk_groups_of(find_backend: Callable[[dist.ProcessGroup], Any]) 
         }
         if old is dist.group.WORLD:
             _disarm_reducers()
-        group = finalize(group_info, excluded, successor)
+        group = finalize(group_info, excluded, successor, *flags)
         kept = [member for rank, member in enumerate(members) if rank not in excluded]
         c10d._world.pg_group_ranks[group] = {member: rank for rank, member in enumerate(kept)}
         groups.serve_with(group, successor, served)

@@ -114,7 +114,8 @@ def _borrow_parameter(loans: Loans, parameter: Any) -> None:
     for tensor in (*parameter.all_gather_outputs, *parameter._unsharded_inner_tensors):
         loans.keep_memory(tensor)
     # Gradients that wait to be reduced are out of the user's reach: zero_grad would not clear pretend ones.
-    parameter.unsharded_accumulated_grad = None
+    if "unsharded_accumulated_grad" in vars(parameter):  # Newer releases keep them on the parameter below.
+        parameter.unsharded_accumulated_grad = None
     if hasattr(parameter, "_unsharded_param"):
         loans.callback(setattr, parameter._unsharded_param, "grad", parameter._unsharded_param.grad)
         parameter._unsharded_param.grad = None
@@ -150,6 +151,12 @@ def _device_of_mesh(loans: Loans, original: Callable, mesh: Any) -> torch.device
     return _META if mesh.device_type == "meta" else original(mesh)
 
 
+def _record_stream(loans: Loans, original: Callable, gradient: torch.Tensor, stream: Any) -> None:
+    """Newer releases take every tensor that is not on the CPU for one with a stream."""
+    if not gradient.is_meta:
+        original(gradient, stream)
+
+
 HOOKS: Hooks = {
     FSDPState: {
         "_root_pre_forward": _before_pass,
@@ -161,6 +168,6 @@ PRETENCES: Hooks = {
     FSDPParamGroup: {"_validate_no_meta_params": lambda *_: None},
     _fully_shard: {"_get_device_from_mesh": _device_of_mesh},
     device_mesh: {"_get_device_handle": _device_handle},
-    _fsdp_collectives: {"_get_device_handle": _device_handle},
+    _fsdp_collectives: {"_get_device_handle": _device_handle, "record_grad_output_stream": _record_stream},
     _fsdp_param_group: {"_get_device_handle": _device_handle},
 }

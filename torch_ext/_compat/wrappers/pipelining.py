@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage, schedules, stage
 
 from ..modes import unset_fake_temporarily
+from ..relabel import backend_renamed
 from .loans import Hooks, Loans
 
 
@@ -37,7 +38,8 @@ def _voting(stages: list[Any]) -> Iterator[None]:
 def _vote_by_all_reduce(
     loans: Loans, original: Callable, schedule: Any, stages: list[Any], *args: Any
 ) -> None:
-    with _voting(stages):
+    # torch holds no vote on a group called "fake", and demands all shapes instead.
+    with _voting(stages), backend_renamed(stages[0]._parent_group, "myext"):
         original(schedule, stages, *args)
 
 
