@@ -61,11 +61,13 @@ def status_json(*words):
 
 def look(pids, until):
     """The one job of these processes, once `until(job)` holds. Pretend hosts of other pids stay remote."""
+    held = False  # A look takes time, so the first one that ends well may still have seen the ranks arrive.
     for _ in range(20):
         with Finder() as finder:
             (job,) = examine(finder.jobs_among(pids))
-        if until(job):
+        if held and until(job):
             return job
+        held = until(job)
     raise AssertionError(job)
 
 
