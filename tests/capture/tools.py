@@ -30,6 +30,12 @@ def loaded(data):
     return torch.export.load(io.BytesIO(data)).module()
 
 
+def decomposed_and_reloaded(program):
+    if torch.__version__ < "2.12":  # It cannot save a decomposed call whose result goes unused.
+        return torch.export.load(io.BytesIO(saved(program))).run_decompositions().module()
+    return loaded(saved(program.run_decompositions()))
+
+
 def compiled(model, backend="aot_eager", **options):
     return torch.compile(model, fullgraph=True, backend=backend, **options)
 
@@ -38,7 +44,7 @@ def compiled(model, backend="aot_eager", **options):
 TOOLS = {
     "aot_eager": lambda model, x: compiled(model),
     "inductor": lambda model, x: compiled(model, "inductor"),
-    "export": lambda model, x: loaded(saved(torch.export.export(model, (x,)).run_decompositions())),
+    "export": lambda model, x: decomposed_and_reloaded(torch.export.export(model, (x,))),
     "strict_export": lambda model, x: loaded(saved(torch.export.export(model, (x,), strict=True))),
     "make_fx": lambda model, x: make_fx(model)(x),
     "make_fx_fake": lambda model, x: make_fx(model, tracing_mode="fake")(x),

@@ -85,7 +85,9 @@ def test_a_two_dimensional_mesh(placement):
 @on_every_route
 def test_a_group_with_a_device_id_can_be_split(placement):
     def body(job):
-        job.init(device_id=job.device)
+        # torch 2.11 splits only by "cuda".
+        backend = ",".join(f"{device}:myext" for device in sorted({"cpu", "cuda", job.device.type}))
+        job.init(backend=backend if torch.__version__ < "2.12" else "myext", device_id=job.device)
         assert torch_ext.group_info().gpu_route == placement.route
         job.check_group(dist.split_group(split_ranks=[[0], list(range(1, job.size))]))
         for group in (dist.split_group(split_ranks=[[1]]), dist.new_group([1])):

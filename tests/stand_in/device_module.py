@@ -30,3 +30,7 @@ def _is_in_bad_fork():
 
 def manual_seed_all(seed):
     """The device's random numbers come from the CPU's generator."""
+
+
+def _lazy_init():
+    """Without it torch 2.11 takes the device for unused, and `torch.accelerator.synchronize` does nothing."""
