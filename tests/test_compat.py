@@ -12,7 +12,8 @@ import torch
 
 from tests.sources import PACKAGE, imports_in, python_modules
 
-BRANCHING = ("fsdp2.py", "pipelining.py")  # Each version has only some of their names, and 2.13 all.
+BRANCHING = ("fsdp2.py", "pipelining.py")  # Each version has only some of their names; checked on 2.13.
+FROM_2_15 = ("_parent_group",)  # In a branch that 2.13 does not take.
 
 
 def is_private(name):
@@ -113,8 +114,8 @@ def test_this_torch_has_every_name_that_compat_uses():
             if head in imported and all(part.isidentifier() for part in rest):
                 if not exists(name := ".".join([imported[head], *rest])):
                     missing.append(f"{path}: {name}")
-            else:
-                attributes[re.split(r"\.|::", spelling)[-1]] = path
+            elif (name := re.split(r"\.|::", spelling)[-1]) not in FROM_2_15:
+                attributes[name] = path
 
     for text in texts_of_torch():
         attributes = {name: path for name, path in attributes.items() if not has_word(text, name)}
