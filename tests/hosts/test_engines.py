@@ -19,13 +19,14 @@ import torch.distributed as dist
 from expecttest import assert_expected_inline
 
 import torch_ext
-from tests.faults.jobs import common, error_of, open_files
+from tests.faults.jobs import await_marks, common, die, error_of, mark, open_files
+from tests.faults.test_leaks import holdings
 from tests.ranks import init_group, run_placed
 from tests.sources import ROOT
 from torch_ext._backend.bootstrap.channel import GroupSpec
 from torch_ext._backend.bootstrap.peer import PeerChannel
 from torch_ext._backend.bootstrap.root import RootChannel
-from torch_ext._backend.network import ucx
+from torch_ext._backend.network import gloo, ucx
 
 
 def new_group_under(**variables):
@@ -154,6 +155,30 @@ def test_both_engines_give_the_same_bits(placement_of_ranks):
         lambda rank: (digest_under("ucx", rank), digest_under("gloo", rank)), placement_of_ranks
     )
     assert len({digest for pair in results for digest in pair}) == 1
+
+
+def test_a_death_while_gloo_connects_leaves_nothing_behind():
+    """Of two ranks the one with the lower port waits for the other, so there are several victims."""
+    victims = range(3, 8)
+
+    def body(rank):
+        if rank in victims:
+            gloo._AbandonableStore.wait = lambda *_: die()  # It has published its address by then.
+        before = holdings()[0]
+        for victim in victims:
+            if rank in (0, 1, 2, victim):
+                error = error_of(dist.new_group, [0, 1, 2, victim])
+                assert re.search(f"rank {victim}:? died", error) and error.count("myext:") == 1, error
+            else:
+                dist.new_group([0, 1, 2, victim])
+        after = holdings()[0]
+        mark(rank)
+        await_marks(0, 1, 2)
+        return before, after
+
+    results = run_placed(body, "abcdefgh", casualties=victims, env={"MYEXT_NETWORK": "gloo"})
+    for before, after in results[:3]:
+        assert after["threads"] <= before["threads"] and after["descriptors"] <= before["descriptors"]
 
 
 def test_our_declarations_match_the_headers_of_ucx():

@@ -71,7 +71,7 @@ class BootstrapChannel(contextlib.ExitStack):
             entry["value"] = contribute()
         except Exception as error:
             cause = error
-            entry["error"] = str(error) or type(error).__name__
+            entry["error"] = str(error).removeprefix(str(self._error(""))) or type(error).__name__
         self._step += 1
         entries = self._exchange(entry)
         self.raise_any({other["rank"]: other["error"] for other in entries if "error" in other}, cause)

@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import os
+import socket
+import struct
 import threading
 import time
 from collections.abc import Iterator
@@ -38,12 +41,12 @@ def connect_gloo(bootstrap: Bootstrap) -> "NetworkEngine":
         require_descriptors(len(bootstrap.channel.global_ranks) * len(devices) + 4)
         return addresses
 
-    listeners = {address for addresses in bootstrap.all_gather(listen) for address in addresses}
-    gloo = bootstrap.together(lambda: _connect_all_pairs(bootstrap.channel, devices))
+    channel, listeners = bootstrap.channel, bootstrap.all_gather(listen)
+    gloo = bootstrap.together(lambda: _connect_all_pairs(channel, devices, listeners[channel.rank]))
     native = loader.load()
     names = [f"tcp/{name}" for name in chosen_interfaces() or [native.interface_of_host_name()]]
     engine: NetworkEngine = native.GlooEngine(gloo, names)
-    engine.close_on_fork(listeners)
+    engine.close_on_fork(set(itertools.chain(*listeners)))
     return engine
 
 
@@ -79,8 +82,8 @@ class _AbandonableStore(dist.Store):
                 raise RuntimeError("the set-up has ended")
 
 
-def _connect_all_pairs(channel: BootstrapChannel, devices: list[Any]) -> Any:
-    """Gloo waits several timeouts for a dead rank, so a thread that can be left behind does that."""
+def _connect_all_pairs(channel: BootstrapChannel, devices: list[Any], listeners: list[str]) -> Any:
+    """Gloo waits five timeouts for a dead rank, so a thread that can be left behind does that."""
     # The threads serve Gloo's own collectives, which go unused.
     options = backends.gloo_options(devices, channel.timeout, threads=1)
     store = _AbandonableStore(channel.private_store("gloo"))
@@ -98,8 +101,21 @@ def _connect_all_pairs(channel: BootstrapChannel, devices: list[Any]) -> Any:
         channel.wait_for_all(lambda seconds: bool(futures.wait([outcome], seconds).done))
     finally:
         store.abandoned.set()
+        all_are_gloos = len(listeners) == len(devices)
+        if not futures.wait([outcome], _SECONDS_TO_GIVE_UP).done and all_are_gloos:
+            with contextlib.suppress(OSError):  # The thread then ends at Gloo's timeout.
+                _dial_in_for_all(listeners, len(channel.global_ranks))
         thread.join(_SECONDS_TO_GIVE_UP)
     return outcome.result()
+
+
+def _dial_in_for_all(listeners: list[str], size: int) -> None:
+    """Only a connection ends Gloo's wait for one. A peer opens it with its rank, and these then hang up."""
+    require_descriptors(size * len(listeners) + 1)  # Gloo aborts the process if it cannot accept.
+    for listener, rank in itertools.product(listeners, range(size)):
+        host, _, port = listener.rpartition(":")
+        with socket.create_connection((host, int(port)), _SECONDS_TO_GIVE_UP) as connection:
+            connection.sendall(struct.pack("n", rank))
 
 
 @contextlib.contextmanager
