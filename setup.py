@@ -17,7 +17,7 @@ from setuptools.errors import CompileError
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
 
-from torch_ext._build.sources import Sources  # noqa: E402
+from torch_ext._backend.build.sources import Sources  # noqa: E402
 
 SOURCES = Sources(ROOT / "csrc")
 
@@ -32,12 +32,12 @@ class ShipSources(build_py):
 
 class Prebuild(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
-        from torch_ext._build.compiler import module_filename
+        from torch_ext._backend.build.compiler import module_filename
 
         return str(Path(*fullname.split(".")).with_name(module_filename(SOURCES)))
 
     def build_extension(self, ext: Extension) -> None:
-        from torch_ext._build.compiler import BuildError, build_module
+        from torch_ext._backend.build.compiler import BuildError, build_module
 
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)

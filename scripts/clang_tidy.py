@@ -9,8 +9,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from torch_ext._build.compiler import compile_flags
-from torch_ext._build.sources import UNITS, Sources
+from torch_ext._backend.build.compiler import compile_flags
+from torch_ext._backend.build.sources import UNITS, Sources
 
 ROOT = Path(__file__).resolve().parent.parent
 WARNINGS = ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Wno-missing-field-initializers"]

@@ -16,7 +16,7 @@ import torch_ext
 from tests.integration.launch import run_as_torchrun
 from tests.ranks import run_ranks
 from tests.torchscript import needs_torchscript
-from torch_ext._build import loader
+from torch_ext._backend.build import loader
 
 ROOT = Path(__file__).parents[1]
 PYTHON_BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)

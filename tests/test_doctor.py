@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch_ext
 from tests.integration.launch import run_as_torchrun
 from tests.integration.training import CPU_ONLY
-from torch_ext._build import loader
+from torch_ext._backend.build import loader
 from torch_ext._cli import doctor
 
 DOCTOR = ["-m", "torch_ext", "doctor"]

@@ -7,40 +7,40 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # The redundant aliases mark these as public.
-    from torch_ext._register import register as register
-    from torch_ext._survival import shrink as shrink
-    from torch_ext.analysis import Collective as Collective
-    from torch_ext.analysis import Report as Report
-    from torch_ext.analysis import analyze as analyze
-    from torch_ext.analysis import dry_run as dry_run
-    from torch_ext.default_group import ensure_process_group as ensure_process_group
-    from torch_ext.flight_recorder import dump_flight_record as dump_flight_record
-    from torch_ext.inspection import group_info as group_info
-    from torch_ext.planning import Hardware as Hardware
-    from torch_ext.planning import Plan as Plan
-    from torch_ext.planning import plan as plan
-    from torch_ext.subgroups import HierarchicalModelAverager as HierarchicalModelAverager
-    from torch_ext.subgroups import new_subgroups as new_subgroups
-    from torch_ext.tracing import enable_tracing as enable_tracing
-    from torch_ext.tracing import trace_options as trace_options
+    from torch_ext._backend.default_group import ensure_process_group as ensure_process_group
+    from torch_ext._backend.flight_recorder import dump_flight_record as dump_flight_record
+    from torch_ext._backend.inspection import group_info as group_info
+    from torch_ext._backend.register import register as register
+    from torch_ext._backend.subgroups import HierarchicalModelAverager as HierarchicalModelAverager
+    from torch_ext._backend.subgroups import new_subgroups as new_subgroups
+    from torch_ext._backend.survival.world import shrink as shrink
+    from torch_ext._costs.analyze.analyzer import analyze as analyze
+    from torch_ext._costs.analyze.report import Report as Report
+    from torch_ext._costs.plan.planner import plan as plan
+    from torch_ext._costs.plan.result import Plan as Plan
+    from torch_ext._costs.plan.timing import Hardware as Hardware
+    from torch_ext._costs.pretend.collective import Collective as Collective
+    from torch_ext._costs.pretend.dry_run import dry_run as dry_run
+    from torch_ext._graphs.enable import enable_tracing as enable_tracing
+    from torch_ext._graphs.jit.options import trace_options as trace_options
 
 _MODULE_OF = {
-    "Collective": "analysis",
-    "Hardware": "planning",
-    "HierarchicalModelAverager": "subgroups",
-    "Plan": "planning",
-    "Report": "analysis",
-    "analyze": "analysis",
-    "dry_run": "analysis",
-    "dump_flight_record": "flight_recorder",
-    "enable_tracing": "tracing",
-    "ensure_process_group": "default_group",
-    "group_info": "inspection",
-    "new_subgroups": "subgroups",
-    "plan": "planning",
-    "register": "_register",
-    "shrink": "_survival",
-    "trace_options": "tracing",
+    "Collective": "_costs.pretend.collective",
+    "Hardware": "_costs.plan.timing",
+    "HierarchicalModelAverager": "_backend.subgroups",
+    "Plan": "_costs.plan.result",
+    "Report": "_costs.analyze.report",
+    "analyze": "_costs.analyze.analyzer",
+    "dry_run": "_costs.pretend.dry_run",
+    "dump_flight_record": "_backend.flight_recorder",
+    "enable_tracing": "_graphs.enable",
+    "ensure_process_group": "_backend.default_group",
+    "group_info": "_backend.inspection",
+    "new_subgroups": "_backend.subgroups",
+    "plan": "_costs.plan.planner",
+    "register": "_backend.register",
+    "shrink": "_backend.survival.world",
+    "trace_options": "_graphs.jit.options",
 }
 __all__ = sorted(_MODULE_OF)
 __version__ = "0.2.0"

@@ -5,8 +5,8 @@ from torchft.process_group import ProcessGroupWrapper
 
 from torch_ext._backend.creator import merge_groups
 from torch_ext._backend.device import disclaim_absent_gpus
+from torch_ext._backend.register import BACKEND_NAME, register
 from torch_ext._compat import groups
-from torch_ext._register import BACKEND_NAME, register
 
 __all__ = ["ProcessGroupMyext"]
 

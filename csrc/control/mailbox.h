@@ -7,7 +7,7 @@
 
 #include "common/bytes.h"
 
-// What another process may rely on in a segment. torch_ext/_status/segment.py reads the same bytes.
+// What another process may rely on in a segment. torch_ext/_backend/segment.py reads the same bytes.
 namespace myext {
 
 // The segment's first bytes. In every version it begins with the same magic, and then the format.

@@ -8,7 +8,7 @@ from tests import reference
 from tests.collectives.forms import all_gather_single, reduce_op, reduce_scatter_single
 from tests.jobs import on_every_rank
 from tests.placements import CUDA, NCCL, SHARED, TRIO, TWO_HOSTS, placed
-from torch_ext._build import loader
+from torch_ext._backend.build import loader
 
 anywhere = placed(TRIO, TWO_HOSTS, SHARED, NCCL, *CUDA)
 

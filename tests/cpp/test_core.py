@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_ext._build.sources import UNITS
+from torch_ext._backend.build.sources import UNITS
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"

@@ -11,7 +11,7 @@ from expecttest import assert_expected_inline
 import torch_ext
 from tests.faults.jobs import await_marks, common, error_of, mark, near_and_far
 from tests.ranks import run_placed
-from torch_ext.inspection import Total
+from torch_ext._backend.inspection import Total
 
 
 @near_and_far

@@ -17,8 +17,8 @@ from expecttest import assert_expected_inline
 import torch_ext
 from tests.faults.jobs import common, error_of, init_over_tcp
 from tests.ranks import init_group, run_placed
+from torch_ext._backend.build import loader
 from torch_ext._backend.cores import cpu_quota
-from torch_ext._build import loader
 
 
 def init_error(env):

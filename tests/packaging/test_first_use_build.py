@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from tests.packaging.projects import copy_project, finish, run, start
-from torch_ext._build import compiler, loader
-from torch_ext._build.sources import UNITS, Sources, source_root
+from torch_ext._backend.build import compiler, loader
+from torch_ext._backend.build.sources import UNITS, Sources, source_root
 
 NOTICE = "myext: compiling the C++ module"
-LOAD = (sys.executable, "-c", "from torch_ext._build import loader; print(loader.load().answer)")
+LOAD = (sys.executable, "-c", "from torch_ext._backend.build import loader; print(loader.load().answer)")
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tests.packaging.projects import copy_project, run
-from torch_ext._build import loader
+from torch_ext._backend.build import loader
 
 FIRST_PROGRAM = """
 import json, sys, torch, torch.distributed as dist
@@ -112,7 +112,7 @@ def test_a_module_is_prebuilt_where_torch_is_visible_and_serves_only_that_torch(
 
     def load(prologue, **variables):
         program = (
-            f"{prologue}; from torch_ext._build.loader import build_in_use, load;"
+            f"{prologue}; from torch_ext._backend.build.loader import build_in_use, load;"
             "print(load().answer, build_in_use().kind)"
         )
         return run(python, "-c", program, cwd=tmp_path, TORCH_EXTENSIONS_DIR=tmp_path / "cache", **variables)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tests.ranks import run_ranks
-from torch_ext import _register
+from torch_ext._backend import register as _register
 
 BYSTANDER = """
 import json, sys, torch, torch.distributed as dist
@@ -38,16 +38,16 @@ def test_a_program_that_does_not_use_us_behaves_as_without_the_package(monkeypat
     not_standard = {name for name in added if name.split(".")[0] not in sys.stdlib_module_names}
     assert not_standard == {
         "torch_ext",
-        "torch_ext._register",
+        "torch_ext._backend.register",
         "torch_ext._compat",
-        "torch_ext._compat.plugins",
+        "torch_ext._backend.plugins",
     }
 
 
 @pytest.mark.parametrize("autoload", [False, True])
 def test_registering_by_hand_works_before_torch_is_imported(monkeypatch, autoload):
     program = (
-        "from torch_ext._register import register; register(); register(); import torch.distributed as dist;"
+        "from torch_ext._backend.register import register; register(); register(); import torch.distributed as dist;"
         "print(dist.Backend.backend_list.count('myext'), *dist.Backend.backend_capability['myext'])"
     )
     assert run_python(program, monkeypatch, autoload=autoload) == "1 cpu cuda\n"

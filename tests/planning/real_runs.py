@@ -16,9 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 import torch_ext
 from examples import llama_layouts as llama
 from tests.ranks import run_ranks
-from torch_ext.analysis.counter import OpCounter
-from torch_ext.analysis.dry import Logger
-from torch_ext.analysis.world import World
+from torch_ext._costs.counter.counter import OpCounter
+from torch_ext._costs.pretend.dry_run import Logger
+from torch_ext._costs.pretend.world import World
 
 RANKS = 4
 SMALL = llama.Config(layers=1, width=128, hidden=384, head=32, vocabulary=512, length=64, dtype=torch.float32)

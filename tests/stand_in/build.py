@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from torch_ext._build.compiler import abi_tag, compile_flags, find_compiler
-from torch_ext._build.sources import digest
+from torch_ext._backend.build.compiler import abi_tag, compile_flags, find_compiler
+from torch_ext._backend.build.sources import digest
 
 _FOLDER = Path(__file__).resolve().parent
 _LIBRARIES = [f"-L{Path(torch.__file__).parent / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from tests.faults.jobs import await_marks, mark
 from tests.ranks import init_group, job_folder, run_placed
 from tests.sources import ROOT
-from torch_ext._status.examine import examine
-from torch_ext._status.finder import Finder
+from torch_ext._cli.status.examine import examine
+from torch_ext._cli.status.finder import Finder
 
 
 def run_observed(placement, body, observe, **options):

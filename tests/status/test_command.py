@@ -29,8 +29,8 @@ from tests.status.jobs import (
 )
 from torch_ext import __version__
 from torch_ext._backend import monitor
-from torch_ext._status.finder import Finder, NoJob
-from torch_ext._status.text import describe
+from torch_ext._cli.status.finder import Finder, NoJob
+from torch_ext._cli.status.text import describe
 
 ODD_HOST = 'b\x1b[2J\n"é\x9b'
 
@@ -258,4 +258,4 @@ def test_without_a_pid_it_lists_all_jobs():
 def test_it_imports_no_torch():
     shown = run_status("--help", env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in shown.stderr.splitlines()}
-    assert "torch_ext._status.examine" in imported and "torch" not in imported
+    assert "torch_ext._cli.status.examine" in imported and "torch" not in imported

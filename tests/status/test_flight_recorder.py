@@ -18,7 +18,7 @@ import torch_ext
 from tests.faults.jobs import LARGE, error_of, on_one_host_and_two
 from tests.ranks import job_folder, run_placed
 from tests.status.jobs import in_the_loader, look, run_observed, status_json, waiting
-from torch_ext._build import loader
+from torch_ext._backend.build import loader
 
 
 def into(folder, **more):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from tests.faults.jobs import await_marks, mark
 from tests.ranks import job_folder
 from tests.status.jobs import functions_of, in_the_loader, look, run_observed, waiting
-from torch_ext._status.stacks import parse_stacks
+from torch_ext._cli.status.stacks import parse_stacks
 
 
 class PollEntry(ctypes.Structure):

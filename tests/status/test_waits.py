@@ -25,9 +25,9 @@ from tests.status.jobs import (
     steady,
     waiting,
 )
-from torch_ext._status.model import Wait
-from torch_ext._status.text import describe
-from torch_ext._status.wait_graph import find_cycle, find_roots
+from torch_ext._cli.status.model import Wait
+from torch_ext._cli.status.text import describe
+from torch_ext._cli.status.wait_graph import find_cycle, find_roots
 
 
 def chain_through_a_subgroup(rank):

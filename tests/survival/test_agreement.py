@@ -17,9 +17,9 @@ from tests.ranks import run_placed
 from tests.survival.tools import check_members, kill_self, lose, shrink_until
 from torch_ext._backend import creator
 from torch_ext._backend.bootstrap.channel import BootstrapChannel
-from torch_ext._survival.agreement import one_side_of_a_cut
-from torch_ext._survival.roll_call import Answer, RollCall
-from torch_ext._survival.stores import FolderStore, Registers
+from torch_ext._backend.survival.agreement import one_side_of_a_cut
+from torch_ext._backend.survival.roll_call import Answer, RollCall
+from torch_ext._backend.survival.stores import FolderStore, Registers
 
 
 def interrupt(owner, name, call, action):

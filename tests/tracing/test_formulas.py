@@ -16,8 +16,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.utils.rnn import pack_sequence
 
 import torch_ext
-from torch_ext._compat import op_families
-from torch_ext.analysis.counter import OpCounter
+from torch_ext._costs.counter import op_families
+from torch_ext._costs.counter.counter import OpCounter
 
 from .jobs import Calls
 from .settings import SETTINGS, analyzed

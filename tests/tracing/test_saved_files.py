@@ -147,7 +147,7 @@ def test_a_new_interpreter_needs_only_enable_tracing_and_it_stays_light():
         f"""
 import sys, torch, torch_ext
 torch_ext.enable_tracing()
-print([name for name in ("fvcore", "mmengine", "torch._dynamo", "torch_ext._build.loader") if name in sys.modules])
+print([name for name in ("fvcore", "mmengine", "torch._dynamo", "torch_ext._backend.build.loader") if name in sys.modules])
 module = torch.jit.load({str(DATA / "format_1.pt")!r})
 with torch_ext.dry_run(world_size=2):
     print(module(torch.ones(6, 4)).sum().item())

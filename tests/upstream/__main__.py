@@ -20,7 +20,7 @@ import torch._dynamo  # noqa: F401  Optimizers import it: pay once, not in every
 import torch_ext._backend.creator
 from tests.upstream.job import FORK, run_case
 from tests.upstream.suite import load_cases
-from torch_ext._build import loader
+from torch_ext._backend.build import loader
 
 cases = {}  # Workers inherit these, which cannot be pickled.
 

@@ -14,19 +14,21 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from torch_ext import __version__
-from torch_ext._backend import launcher, monitor, replacement
-from torch_ext._backend.bootstrap.channel import BootstrapChannel, GroupSpec, spell
+from torch_ext._backend import monitor, replacement
+from torch_ext._backend import torch_options as backends
+from torch_ext._backend.bootstrap.channel import BootstrapChannel, GroupSpec
 from torch_ext._backend.bootstrap.rendezvous import Bootstrap
+from torch_ext._backend.build import loader
 from torch_ext._backend.cores import cpu_quota, usable_cores
 from torch_ext._backend.device import DeviceApi
+from torch_ext._backend.inspection import find_backend
 from torch_ext._backend.lifetime import wind_down_at_exit
 from torch_ext._backend.network.choice import connect_hosts
 from torch_ext._backend.settings import CHECKS, Settings
-from torch_ext._build import loader
-from torch_ext._compat import backends, futures
-from torch_ext._deaths import lifeline
-from torch_ext.inspection import find_backend
-from torch_ext.tracing import enable_tracing
+from torch_ext._backend.survival import launcher, lifeline
+from torch_ext._compat import futures
+from torch_ext._graphs.enable import enable_tracing
+from torch_ext._text import spell
 
 if TYPE_CHECKING:
     from torch_ext._C import Backend, ControlBlock, NetworkEngine

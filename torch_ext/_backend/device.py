@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from torch_ext._compat import backends, cuda
+from torch_ext._backend import torch_options as backends
+from torch_ext._compat import cuda
 
 
 class Location(NamedTuple):

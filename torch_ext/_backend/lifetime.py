@@ -8,7 +8,7 @@ import os
 import threading
 import time
 
-from torch_ext._build import loader
+from torch_ext._backend.build import loader
 
 
 class _AfterExitHandlers:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from torch_ext import __version__
 from torch_ext._backend.bootstrap.channel import GroupSpec
-from torch_ext._build import loader
-from torch_ext._status.segment import Identity
+from torch_ext._backend.build import loader
+from torch_ext._backend.segment import Identity
 
 if TYPE_CHECKING:
     from torch_ext._C import Backend

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from torch_ext._backend.inspection import find_backend
 from torch_ext._backend.settings import replaced_backends
 from torch_ext._compat import relabel
-from torch_ext.inspection import find_backend
 
 replacing = contextvars.ContextVar("replacing", default=False)
 """Whether the group being made was asked of another backend."""

@@ -3,10 +3,11 @@
 import argparse
 import sys
 
-from torch_ext._build.compiler import BuildError
-from torch_ext._build.loader import build_in_use
-from torch_ext._cli import bench, plan, status, survive
-from torch_ext._register import register
+from torch_ext._backend.build.compiler import BuildError
+from torch_ext._backend.build.loader import build_in_use
+from torch_ext._backend.register import register
+from torch_ext._cli import bench, plan, survive
+from torch_ext._cli.status import command as status
 
 
 def _build(arguments: argparse.Namespace) -> int:

@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _hardware(arguments: argparse.Namespace) -> Any:
-    from torch_ext.planning import Hardware
+    from torch_ext._costs.plan.timing import Hardware
 
     given = {name: value for name in _HARDWARE if (value := getattr(arguments, name)) is not None}
     if not (given or arguments.trace or arguments.no_streams):
@@ -99,7 +99,7 @@ def _show_progress(finished: int, total: int) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from torch_ext.planning import plan
+    from torch_ext._costs.plan.planner import plan
 
     hardware, size, ranks = _hardware(arguments), arguments.world_size, arguments.ranks
     if size < 1 or arguments.warmup < 0:

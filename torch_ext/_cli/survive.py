@@ -14,7 +14,7 @@ from types import FrameType
 
 import torch.distributed as dist
 
-from torch_ext._backend.launcher import SUPERVISED, Board
+from torch_ext._backend.survival.launcher import SUPERVISED, Board
 
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH, signal.SIGCONT)

@@ -8,7 +8,7 @@ from torch._library.effects import EffectType
 from torch.fx import Node
 from torch.library import Library
 
-from .wrapping import wrap
+from torch_ext._compat.wrapping import wrap
 
 PROXY_TENSOR = "torch.fx.experimental.proxy_tensor"
 EXPORT = "torch.export._trace"

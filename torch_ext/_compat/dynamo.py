@@ -15,7 +15,7 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables import distributed, script_object
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 
-from .wrapping import wrap
+from torch_ext._compat.wrapping import wrap
 
 __all__ = ["enable_python_dispatcher", "variables"]
 

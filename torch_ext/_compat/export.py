@@ -7,8 +7,8 @@ from typing import Any
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch.export import exported_program
 
-from .compilers import EXPORT
-from .wrapping import wrap
+from torch_ext._compat.compilers import EXPORT
+from torch_ext._compat.wrapping import wrap
 
 
 def wrap_exporting(wrapper: Callable[..., Any]) -> None:

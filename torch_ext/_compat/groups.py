@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from .worlds import unregister_group
+from torch_ext._compat.worlds import unregister_group
 
 
 def default_group() -> dist.ProcessGroup:

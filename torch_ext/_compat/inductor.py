@@ -7,8 +7,8 @@ from typing import Any
 from torch._inductor import comms, utils
 from torch._inductor.dependencies import WeakDep
 
-from .compilers import INDUCTOR
-from .wrapping import wrap
+from torch_ext._compat.compilers import INDUCTOR
+from torch_ext._compat.wrapping import wrap
 
 
 def wrap_graph_passes(wrapper: Callable[..., Any]) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 
-from .dispatch import TorchDispatchMode, mode_stack, pop_mode, push_mode
-from .tensors import plain_tensors
+from torch_ext._compat.dispatch import TorchDispatchMode, mode_stack, pop_mode, push_mode
+from torch_ext._compat.tensors import plain_tensors
 
 __all__ = ["HigherOrderOperator", "unset_fake_temporarily"]
 

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .compilers import PARTITIONER
-from .wrapping import wrap
+from torch_ext._compat.compilers import PARTITIONER
+from torch_ext._compat.wrapping import wrap
 
 
 def wrap_merging(wrapper: Callable[..., Any]) -> None:

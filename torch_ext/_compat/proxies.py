@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from .compilers import PROXY_TENSOR
-from .dispatch import tree_leaves
-from .wrapping import wrap
+from torch_ext._compat.compilers import PROXY_TENSOR
+from torch_ext._compat.dispatch import tree_leaves
+from torch_ext._compat.wrapping import wrap
 
 _module: Any = sys.modules[PROXY_TENSOR]  # Its package does not have it yet, when its import ends.
 

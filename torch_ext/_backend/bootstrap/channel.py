@@ -21,15 +21,12 @@ from typing import Any
 
 import torch.distributed as dist
 
+from torch_ext._text import spell
+
 _SECONDS_BETWEEN_CHECKS = 0.2
 _SECONDS_TO_LEARN_OF_A_DEATH = 1.5
 _PART_BYTES = 4 << 20
 Entry = dict[str, Any]
-
-
-def spell(global_ranks: Sequence[int]) -> str:
-    """Returns "rank 2" or "ranks 0, 1"."""
-    return f"rank{'s' * (len(global_ranks) > 1)} {', '.join(map(str, global_ranks))}"
 
 
 @dataclass(frozen=True)

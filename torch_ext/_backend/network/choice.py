@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from torch_ext._backend.bootstrap.channel import BootstrapChannel, spell
+from torch_ext._backend.bootstrap.channel import BootstrapChannel
 from torch_ext._backend.bootstrap.rendezvous import Bootstrap
 from torch_ext._backend.network import ucx
 from torch_ext._backend.network.gloo import connect_gloo
+from torch_ext._text import spell
 
 if TYPE_CHECKING:
     from torch_ext._C import NetworkEngine, UcxEngine

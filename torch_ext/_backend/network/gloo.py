@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from torch_ext._backend import torch_options as backends
 from torch_ext._backend.bootstrap.channel import BootstrapChannel
 from torch_ext._backend.bootstrap.rendezvous import Bootstrap
+from torch_ext._backend.build import loader
 from torch_ext._backend.network.listeners import chosen_interfaces, open_listening, require_descriptors
-from torch_ext._build import loader
-from torch_ext._compat import backends
 
 if TYPE_CHECKING:
     from torch_ext._C import NetworkEngine

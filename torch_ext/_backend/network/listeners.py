@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import TypeVar
 
-from torch_ext._build import loader
+from torch_ext._backend.build import loader
 
 T = TypeVar("T")
 _ATTEMPTS = 10

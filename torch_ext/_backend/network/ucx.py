@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torch_ext._backend.build import loader
 from torch_ext._backend.network.listeners import chosen_interfaces, open_listening, require_descriptors
-from torch_ext._build import loader
 
 if TYPE_CHECKING:
     from torch_ext._C import UcxEngine

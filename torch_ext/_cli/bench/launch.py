@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import torch.distributed as dist
 
-from torch_ext._build import loader
+from torch_ext._backend.build import loader
 from torch_ext._cli.bench.openmpi import find_mpirun
 from torch_ext._cli.bench.plan import Plan
 

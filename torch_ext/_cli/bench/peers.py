@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_ext._build import loader
+from torch_ext._backend.build import loader
 from torch_ext._cli.bench.buffers import Buffers
 
 Call = Callable[[], object]

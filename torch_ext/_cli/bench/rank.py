@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 
 from torch_ext import __version__
+from torch_ext._backend.inspection import group_info
+from torch_ext._backend.register import register
 from torch_ext._cli.bench import report, timing, workloads
 from torch_ext._cli.bench.openmpi import OpenMpiPeer
 from torch_ext._cli.bench.peers import CopyPeer, NoopPeer, Peer, TorchPeer
 from torch_ext._cli.bench.plan import Case, Plan
-from torch_ext._register import register
-from torch_ext.inspection import group_info
 
 _SPECIAL_PEERS: dict[str, type[Peer]] = {"openmpi": OpenMpiPeer, "copy": CopyPeer, "noop": NoopPeer}
 

@@ -1,0 +1,1 @@
+"""What a model or a training step costs, measured in one process."""

@@ -1,0 +1,1 @@
+"""Counts FLOPs at the dispatcher."""

@@ -1,0 +1,70 @@
+"""Counts the ops that really run on this rank, at the dispatcher, on real, meta or fake tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch_ext._compat.modes import Mode
+from torch_ext._compat.tensors import is_wrapper
+from torch_ext._costs.counter import op_families
+from torch_ext._costs.counter import torch_ops as counting
+from torch_ext._costs.counter.formulas import PER_ELEMENT, PRODUCTS, OpCall
+from torch_ext._graphs.calls.callers import frames
+
+
+@dataclass(frozen=True)
+class Cost:
+    """FLOPs, two per multiply-add."""
+
+    products: int
+    """Matrix products, convolutions, attention, and whatever has a registered formula: what MFU counts."""
+    per_element: int
+    """Norms, pooling and resampling."""
+
+
+class OpCounter(Mode):
+    """Calls `record` with the name and the cost of each op. The cost is None if no formula gives it."""
+
+    def __init__(self, record: Callable[[str, Cost | None], None]) -> None:
+        super().__init__()
+        self._record = record
+
+    def __torch_dispatch__(
+        self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if any(map(is_wrapper, types)):
+            return NotImplemented  # DTensor and its kin go first, and the ops on their shards come back here.
+        if parts := parts_of(func, args):
+            with self:
+                return parts(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if not counting.is_inferring_shapes(frames()):
+            cost = cost_of(func, args, kwargs, result)
+            if cost or not counting.is_free(func):
+                self._record(counting.name_of(func), cost)
+        return result
+
+
+# Their kernels are composite only in name: they call no op that has a formula.
+_NEVER_SPLIT = {name for name in op_families.MATMULS if "fbgemm" in name}
+
+
+def parts_of(op: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
+    """The kernel to count in place of an op that is made of others.
+
+    Autograd splits such an op before a mode sees it, but not under inference_mode.
+    """
+    has_formula = counting.registered_formula(op) or counting.name_of(op) in _NEVER_SPLIT
+    return None if has_formula else counting.composite_kernel(op, args)
+
+
+def cost_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Cost | None:
+    name, registered = counting.name_of(op), counting.registered_formula(op)
+    if (name in PRODUCTS or name in PER_ELEMENT) and not counting.is_right(registered, op, args):
+        first = result[0] if isinstance(result, tuple) else result
+        call = OpCall(args, counting.arguments_by_name(op, args, kwargs), first)
+        counts = [table[name](call) if name in table else None for table in (PRODUCTS, PER_ELEMENT)]
+        if counts != [None, None]:
+            return Cost(*(2 * int(count or 0) for count in counts))
+    return Cost(int(registered(*args, **kwargs, out_val=result)), 0) if registered else None

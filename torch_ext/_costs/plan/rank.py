@@ -1,0 +1,171 @@
+"""One pretend rank: the dispatch mode under which it runs the user's code."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_ext._compat.dispatch import tree_map_only
+from torch_ext._compat.functional import FUNCTIONAL_OPS, WAIT_TENSOR, WRAP_TENSOR
+from torch_ext._compat.modes import EagerMode, is_faking, unset_fake_temporarily
+from torch_ext._compat.tensors import is_wrapper
+from torch_ext._costs.counter import torch_ops as counting
+from torch_ext._costs.counter.counter import cost_of, parts_of
+from torch_ext._costs.counter.op_families import may_be_heavy
+from torch_ext._costs.plan import training
+from torch_ext._costs.plan.calls import Calls
+from torch_ext._costs.plan.events import Compute
+from torch_ext._costs.plan.job import Job
+from torch_ext._costs.plan.memory import Block
+from torch_ext._costs.plan.places import current_place
+from torch_ext._costs.plan.scopes import Scopes
+from torch_ext._costs.plan.tensors import Tensors, tensors_in
+from torch_ext._costs.plan.timeline import Timeline
+from torch_ext._costs.pretend.fakes import DEVICE_OP, Effects, FakeTensor, effects_of
+from torch_ext._costs.pretend.snapshot import Snapshot
+from torch_ext._graphs.calls.call import FORM_OF_OP, op_result, read_call
+from torch_ext._graphs.calls.callers import frames, object_collective
+from torch_ext._graphs.jit.local import LocalAnswers, needs_values, on_cpu
+
+_aten = torch.ops.aten
+_STORES_GRADIENT = (_aten.detach.default, _aten.clone.default, _aten.add_.Tensor, _aten.add.Tensor)
+
+
+class Rank(EagerMode, LocalAnswers):
+    has_peers = True
+
+    def __init__(self, rank: int, job: Job) -> None:
+        super().__init__()
+        self.job, self.snapshot = job, Snapshot()
+        self.timeline, self.scopes = Timeline(job.logs[rank]), Scopes()
+        self.tensors = Tensors(lambda value: job.read(rank, value))
+        self.memory = self.tensors.memory
+        self.calls = Calls(rank, job, self.timeline, self.scopes, self.tensors)
+        self.unsupported_ops: Counter[str] = Counter()
+        self.is_ordering_buckets = False
+        self._last_phase = "forward"
+
+    def __torch_dispatch__(
+        self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is DEVICE_OP and isinstance(args[0], FakeTensor):
+            return args[0].device
+        if any(map(is_wrapper, types)):
+            return NotImplemented  # DTensor and its kin go first, and the ops on their shards come back here.
+        self.job.turns.check()
+        self.calls.newest_work = None
+        kwargs = kwargs or {}
+        if not types and func not in FORM_OF_OP and object_collective():
+            with unset_fake_temporarily():
+                return func(*args, **on_cpu(kwargs))  # On pickles. There are a few of these for each peer.
+        if func.namespace == "profiler" or counting.is_inferring_shapes(frames()):
+            return func(*args, **kwargs)
+        if is_faking():  # The program has entered a FakeTensorMode of its own.
+            with unset_fake_temporarily():
+                return self.__torch_dispatch__(func, types, args, kwargs)
+
+        is_real = not types and self._is_read_by_torch(args, kwargs)
+        if func in FORM_OF_OP:
+            with torch.no_grad():
+                return op_result(func, args, self.calls.start(read_call(func, args), is_real=is_real))
+        if func is WAIT_TENSOR:
+            self.calls.settle(filter(None, [self.memory.find(args[0])]))
+            return args[0]
+        if func in FUNCTIONAL_OPS or counting.name_of(func) == WRAP_TENSOR:
+            return self._run(func, types, args, kwargs)
+        if is_real:
+            return func(*args, **on_cpu(kwargs))
+        if parts := parts_of(func, args):
+            with self:
+                return parts(*args, **kwargs)
+        return self._run_on_fakes(func, args, kwargs)
+
+    def _is_read_by_torch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        if self.is_ordering_buckets:
+            return not (kwargs.get("dtype") or torch.int).is_floating_point
+        return needs_values(args, kwargs)
+
+    def _run_on_fakes(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        inputs = [*tensors_in(*args, *kwargs.values())]
+        if not all(map(self.tensors.fakes.owns, inputs)):
+            args, kwargs = tree_map_only(Tensor, lambda tensor: self._adopt(op, tensor), (args, kwargs))
+            inputs = [*tensors_in(*args, *kwargs.values())]
+        if op is _aten.lift_fresh.default:
+            return args[0]
+
+        effects = effects_of(op)
+        blocks = [self.memory.find(tensor) for tensor in inputs]
+        pending = self.calls.settle(filter(None, blocks)) if effects.touches_data else ()
+        during = self._compute(inputs, blocks, effects) if self.timeline.is_measuring else None
+        result, written = self.tensors.run(op, effects, args, kwargs, during)
+        for block in written:
+            block.pending, block.phase = pending, during.phase if during else "forward"
+        if during:
+            self._count(during, op, effects, args, kwargs, result)
+        return result
+
+    def _adopt(self, op: Any, tensor: Tensor) -> Tensor:
+        if tensor.requires_grad and not self.tensors.fakes.owns(tensor) and op is not _aten.detach.default:
+            raise ValueError(
+                f"myext: the code at {current_place()} uses a parameter that was made outside the plan, and "
+                "would give it a fake gradient. Build the model inside setup"
+            )
+        return self.tensors.adopt(tensor, self.current_compute() if op is _aten.lift_fresh.default else None)
+
+    def current_compute(self) -> Compute | None:
+        if not self.timeline.is_measuring:
+            return None
+        return self.timeline.compute(self.scopes.phase() or self._last_phase, self.scopes.module())
+
+    def _compute(self, inputs: list[Tensor], blocks: list[Block | None], effects: Effects) -> Compute:
+        phase = self.scopes.phase() or _phase_by_data(inputs, blocks)
+        if self._last_phase == "backward" and training.running_node() is None and phase != "backward":
+            self.mark_modules()
+        self._last_phase = phase
+        for block in blocks:
+            if block and block.received_by and effects.touches_data:
+                block.received_by.phase, block.received_by = phase, None
+        return self.timeline.compute(phase, self.scopes.module())
+
+    def _count(
+        self, during: Compute, op: Any, effects: Effects, args: Sequence[Any], kwargs: Any, result: Any
+    ) -> None:
+        leaf = training.accumulated_leaf(training.running_node()) if op in _STORES_GRADIENT else None
+        if isinstance(leaf, nn.Parameter):
+            self.memory.mark([leaf], "parameters")
+            self.memory.mark([result], "gradients")
+        if not effects.touches_data:
+            return
+        cost = cost_of(op, args, kwargs, result)
+        if cost and cost.products:
+            during.flops += cost.products
+            if during.phase == "backward" and self.scopes.is_recomputing():
+                during.recomputed_flops += cost.products
+            return
+        if cost is None and not counting.is_free(op) and may_be_heavy(name := counting.name_of(op)):
+            self.unsupported_ops[name] += 1
+        read = (value for key, value in [*enumerate(args), *kwargs.items()] if key not in effects.unread)
+        for tensor in tensors_in(*read, result):
+            if block := self.memory.find(tensor):
+                during.moved_bytes += min(tensor.nbytes, block.nbytes)
+
+    def mark_modules(self) -> None:
+        for root in self.scopes.roots():
+            self.mark_parameters(list(root.parameters()))
+            self.memory.mark(root.buffers(), "buffers")
+
+    def mark_parameters(self, parameters: list[Any]) -> None:
+        self.memory.mark(parameters, "parameters")
+        self.memory.mark((each.grad for each in parameters if each.is_leaf), "gradients")
+
+
+def _phase_by_data(inputs: list[Tensor], blocks: list[Block | None]) -> str:
+    """Work on gradients, such as clipping them or an update written by hand, is the optimizer's."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+        return "forward"
+    for tensor, block in zip(inputs, blocks, strict=True):
+        if block and block.phase != "forward" and block.kind != "parameters" and not tensor.requires_grad:
+            return "optimizer"
+    return "forward"

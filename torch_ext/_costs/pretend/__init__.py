@@ -1,0 +1,1 @@
+"""A pretend job, whose collectives are answered locally and which leaves the real one as it was."""

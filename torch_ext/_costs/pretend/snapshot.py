@@ -1,0 +1,80 @@
+"""Remembers parts of an object, to put them back when a dry run ends."""
+
+import copy
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ext._compat.modes import modes_replaced
+
+Hooks = dict[Any, dict[str, Callable[..., Any]]]
+"""By owner and name. Each replaces that function, and gets the snapshot, the function and its arguments."""
+
+_ABSENT = object()
+
+
+class Snapshot(ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self._saved: dict[int, object] = {}
+
+    def __contains__(self, wrapper: object) -> bool:
+        return id(wrapper) in self._saved
+
+    def is_new(self, wrapper: object) -> bool:
+        """True the first time, when the caller has to save its state."""
+        is_new = wrapper not in self
+        self._saved[id(wrapper)] = wrapper
+        return is_new
+
+    def keep(self, owner: object, names: Iterable[str]) -> None:
+        """These attributes get their values back, or go again. So do the items of lists, sets and dicts."""
+        for name in names:
+            value = vars(owner).get(name, _ABSENT)
+            self.callback(_restore_attribute, owner, name, value)
+            if isinstance(value, list | set | dict):
+                self.keep_items(value)
+
+    def keep_all(self, owner: object, *, but: Iterable[str] = ()) -> None:
+        """Attributes that are added stay."""
+        self.keep(owner, vars(owner).keys() - set(but))
+
+    def keep_items(self, items: Any) -> None:
+        self.callback(_restore_items, items, copy.copy(items))
+
+    def keep_memory(self, tensor: Tensor) -> None:
+        """FSDP frees gathered weights by resizing their storage, and gathers into it again."""
+        storage = tensor.untyped_storage()
+        if storage.nbytes() and storage.device.type != "meta":
+            with modes_replaced([]):  # On the host, since the model may fill most of its device.
+                contents = torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
+            self.callback(_restore_contents, storage, contents)
+        self.callback(storage.resize_, storage.nbytes())
+
+
+def _restore_attribute(owner: object, name: str, value: object) -> None:
+    if value is _ABSENT:
+        vars(owner).pop(name, None)
+    else:
+        vars(owner)[name] = value
+
+
+def _restore_items(items: Any, contents: Any) -> None:
+    items.clear()
+    (items.update if isinstance(items, set | dict) else items.extend)(contents)
+
+
+def _restore_contents(storage: torch.UntypedStorage, contents: torch.UntypedStorage) -> None:
+    with modes_replaced([]):
+        storage.copy_(contents)
+
+
+def require_same_size(shards: int, group_size: int) -> None:
+    if shards != group_size:
+        raise RuntimeError(
+            f"myext: this model is sharded over {shards} ranks, but their group has {group_size} in this dry "
+            "run. Leave out world_size, or build the model inside the dry run"
+        )

@@ -1,0 +1,171 @@
+"""The job that torch.distributed shows to a thread in a dry run. Other threads keep the real one."""
+
+import importlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch.distributed as dist
+
+from torch_ext._compat import worlds
+from torch_ext._compat.nn_functional import NN_FUNCTIONAL
+from torch_ext._compat.patch import Patch, applied
+from torch_ext._graphs.calls.groups import is_default
+from torch_ext._graphs.jit.local import active_mode
+
+_serial = itertools.count()
+_thread = threading.local()
+
+
+class World:
+    """A private copy of torch's table of groups, in which new groups need no peers.
+
+    It starts empty if it has `on_new_group`, which gets each subgroup that this rank joins, with the name
+    that torch gave it and its members.
+    """
+
+    def __init__(
+        self,
+        size: int | None,
+        rank: int | None,
+        on_new_group: Callable[[dist.ProcessGroup, str, list[int]], None] | None = None,
+    ) -> None:
+        self.on_new_group = on_new_group
+        outer = None if on_new_group else dist.group.WORLD
+        outer_size, outer_rank = (outer.size(), outer.rank()) if outer else (1, 0)
+        self.size = outer_size if size is None else _checked("world_size", size)
+        self.rank = (outer_rank if outer_rank < self.size else 0) if rank is None else _checked("rank", rank)
+        if self.size < 1:
+            raise ValueError(f"myext: world_size must be at least 1, but is {self.size}")
+        if not 0 <= self.rank < self.size:
+            raise ValueError(
+                f"myext: rank must be from 0 to {self.size - 1} at this world size, but is {rank}"
+            )
+        self.is_pretend = outer is None or (self.size, self.rank) != (outer_size, outer_rank)
+        self._outer = outer
+        # From torch 2.14 the pipeline stages of a "fake" group do not talk to each other.
+        self._backend = dist.get_backend() if outer else "myext" if on_new_group else "fake"
+        self._names: list[str] = []
+        self._members: dict[dist.ProcessGroup, tuple[int, ...]] = {}
+        self.table: Any = worlds.empty_table() if on_new_group else worlds.copy_table()
+
+    @contextmanager
+    def entered(self) -> Iterator["World"]:
+        with ExitStack() as stack:
+            stack.enter_context(applied(_PATCHES))
+            stack.callback(setattr, _thread, "world", getattr(_thread, "world", None))
+            stack.callback(self._forget_groups)
+            _thread.world = self
+            # Its functions take the default group of the moment as their default, for good.
+            self.table.default_pg = None
+            importlib.import_module(NN_FUNCTIONAL)
+            self.table.default_pg = self._default_group()
+            yield self
+
+    def _default_group(self) -> dist.ProcessGroup:
+        # A group that is bound to a device makes subgroups by splitting, which communicates.
+        if self._outer and not self.is_pretend and self._outer.bound_device_id is None:
+            return self._outer
+        group = self.new_group(self.size, self.rank, self._backend, "default_pg")
+        ranks = {rank: rank for rank in range(self.size)}
+        self.table.pg_group_ranks.update({old: ranks for old in self.table.pg_map if is_default(old)})
+        return group
+
+    def new_group(
+        self, size: int, rank: int, backend: str, description: str | None, tag: str | None = None
+    ) -> dist.ProcessGroup:
+        name = f"dry_run_{next(_serial)}"
+        group, store = worlds.register_fake_group(name, size, rank, description or "undefined")
+        self._names.append(name)
+
+        tag = f"user:{tag}" if tag else f"ptd:{name}"
+        self.table.pg_map[group] = (backend, store)
+        self.table.pg_names[group] = name
+        self.table.pg_backend_config[group] = f"cpu:{backend},cuda:{backend}"
+        self.table.pg_to_tag[group] = tag
+        for key in ("", tag):
+            self.table.tags_to_pg.setdefault(key, []).append(group)
+        return group
+
+    def _forget_groups(self) -> None:
+        for name in self._names:
+            worlds.unregister_group(name)
+
+    def members(self, group: dist.ProcessGroup) -> tuple[int, ...]:
+        """The global ranks in `group`. A default group from outside stands for this world's."""
+        if group not in self._members:
+            known = range(self.size) if is_default(group) else self.table.pg_group_ranks.get(group)
+            if known is None:
+                raise RuntimeError("myext: this group was destroyed, or was made by a dry run that has ended")
+            if self.rank not in known or max(known) >= self.size:
+                raise RuntimeError(
+                    f"myext: the group of ranks {list(known)} was made outside this dry run, and does not "
+                    f"fit rank {self.rank} in a world of {self.size}. Make the group inside the dry run"
+                )
+            self._members[group] = tuple(known)
+        return self._members[group]
+
+
+def _checked(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"myext: {name} must be an int or None, but is {value!r}")
+    return value
+
+
+def current_world() -> World | None:
+    # Autograd's threads inherit the dispatch modes of the thread that called backward, and nothing else.
+    return getattr(_thread, "world", None) or getattr(active_mode(), "world", None)
+
+
+class _TableOfThread:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._table(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._table(), name, value)
+
+    @staticmethod
+    def _table() -> Any:
+        return world.table if (world := current_world()) else _table_patch.original
+
+
+def _make_group(
+    world: World,
+    original: Any,
+    size: int,
+    rank: int,
+    ranks: list[int],
+    backend: str,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if world.rank not in ranks:
+        return dist.GroupMember.NON_GROUP_MEMBER, None
+    group = world.new_group(size, rank, backend, kwargs.get("group_desc"), kwargs.get("pg_tag"))
+    if world.on_new_group:
+        _store, name, *_ = args
+        world.on_new_group(group, name, ranks)
+    return group, world.table.pg_map[group][1]
+
+
+def _group_method_patch(name: str, pretend: Callable[[World, dist.ProcessGroup], int]) -> Patch:
+    """Makes the groups that a model already holds agree with the pretend world."""
+
+    def method(world: World, original: Any, group: dist.ProcessGroup) -> int:
+        is_member = is_default(group) or world.rank in world.table.pg_group_ranks.get(group, ())
+        return pretend(world, group) if is_member else original(group)
+
+    return Patch.wrapping(dist.ProcessGroup, name, method, current_world)
+
+
+_table_patch = Patch(*worlds.TABLE, _TableOfThread())
+_PATCHES = (
+    _table_patch,
+    Patch.wrapping(*worlds.GROUP_MAKER, _make_group, current_world),
+    # A world's table lists real groups too, which must outlive whatever is done to it.
+    *(Patch.wrapping(*ender, lambda *_: None, current_world) for ender in worlds.GROUP_ENDERS),
+    _group_method_patch("size", lambda world, group: len(world.members(group))),
+    _group_method_patch("rank", lambda world, group: world.members(group).index(world.rank)),
+)

@@ -1,1 +1,0 @@
-"""What this process knows of the deaths of other ranks."""

@@ -1,0 +1,121 @@
+"""The recorder for one frame that dynamo reads."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+import torch
+from torch import SymInt, Tensor
+
+from torch_ext._compat import dynamo
+from torch_ext._compat.dispatch import tree_map_only
+from torch_ext._compat.dynamo import variables
+from torch_ext._compat.functional import FUNCTIONAL_OPS
+from torch_ext._compat.groups import open_batches
+from torch_ext._graphs.fx import reader
+from torch_ext._graphs.fx.functional import MARK
+from torch_ext._graphs.fx.ops import OPS
+from torch_ext._graphs.fx.recorder import Recorder
+from torch_ext._graphs.fx.work import CapturedWork
+
+_running: ContextVar["Frame | None"] = ContextVar("running", default=None)
+current_recorder = _running.get
+
+
+class Frame(Recorder):
+    """It numbers the frame's calls. One that turns out not to fit the graph breaks it on a second reading."""
+
+    def __init__(self, graph: Any) -> None:
+        super().__init__()
+        self.open_managers: list[int] = []
+        self._calls = 0
+        self._origins: dict[CapturedWork, int] = {}
+        self._variables: dict[int, tuple[Any, Any]] = {}  # By a value's id: the value, and its variable.
+        self._owners: dict[torch.UntypedStorage, Tensor] = {}  # A view to another dtype may have no base.
+        self._left_to_eager: dict[int, str] = vars(graph.root_tx.speculation_log).setdefault("myext", {})
+        before = set(open_batches())
+        graph.add_cleanup_hook(lambda: [open_batches().pop(group) for group in set(open_batches()) - before])
+
+    @staticmethod
+    def of(tx: Any) -> "Frame":
+        if not hasattr(tx.output, "myext"):
+            tx.output.myext = Frame(tx.output)
+        return tx.output.myext
+
+    @staticmethod
+    def require_completeness(graph: Any) -> None:
+        if frame := getattr(graph, "myext", None):
+            for origin in frame.open_managers:
+                frame.leave_to_eager(origin, "inside which the graph breaks")
+            for work in frame.unfinished():
+                frame.leave_to_eager(frame._origins[work], "that is not waited for in the same graph")
+
+    def begin_call(self) -> int:
+        self._calls += 1
+        if reason := self._left_to_eager.get(self._calls):
+            dynamo.break_graph(reason)
+        return self._calls
+
+    def leave_to_eager(self, origin: int, which: str) -> NoReturn:
+        self._left_to_eager[origin] = reason = f"myext: cannot capture a call {which}"
+        dynamo.restart(reason)
+
+    def run(self, tx: Any, origin: int, function: Callable[[], Any]) -> Any:
+        """Runs torch.distributed's code, and records the calls that it makes."""
+        token, known = _running.set(self), len(self.works)
+        try:
+            with tx.fake_mode, dynamo.enable_python_dispatcher(), reader.intercepting():
+                return function()
+        except Exception as error:
+            if dynamo.is_own_exception(error):
+                raise
+            dynamo.break_graph(
+                f"{type(error).__name__}: {error}"
+            )  # Eager then raises it, if it is one there.
+        finally:
+            _running.reset(token)
+            self._origins.update(dict.fromkeys(self.works[known:], origin))
+
+    def stand_in(self, tx: Any, variable: Any) -> Any:
+        """A value that only this variable has."""
+        value = dynamo.example_of(variable)
+        if isinstance(value, Tensor):
+            with tx.fake_mode, dynamo.enable_python_dispatcher():
+                value = torch.empty(value.shape, dtype=value.dtype, device=value.device)
+            self._owners[value.untyped_storage()] = value
+        self._variables[id(value)] = value, variable
+        return value
+
+    def variable_for(self, value: Tensor | SymInt) -> Any:
+        if id(value) in self._variables:
+            return self._variables[id(value)][1]
+        base = self._owners.get(value.untyped_storage()) if isinstance(value, Tensor) else None
+        if isinstance(value, Tensor) and base is None and value.shape == (0,):
+            # gather_single makes this placeholder on the ranks that receive nothing.
+            empty = torch.ops.aten.empty.memory_format
+            return self.variable_for(self.emit(empty, [0], dtype=value.dtype, device=value.device))
+        if not isinstance(value, Tensor) or base is None:
+            raise RuntimeError(
+                "myext: cannot capture a PREMUL_SUM whose tensor factor was set outside the graph"
+            )
+        # torch.distributed views complex and 8-bit numbers as those that every backend has.
+        if base.is_complex():
+            return self.variable_for(self.emit(torch.ops.aten.view_as_real.default, base))
+        return self.variable_for(self.emit(torch.ops.aten.view.dtype, base, value.dtype))
+
+    def emit(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        tx = dynamo.current_translator()
+        if op is OPS.start.default and (control_flow := dynamo.enclosing_control_flow(tx)):
+            dynamo.break_graph(
+                f"myext: cannot capture {args[0]} inside {control_flow}, where torch allows no side effects. "
+                "Only calls that have a functional form can be there"
+            )
+        args = tree_map_only((Tensor, SymInt), lambda value: self.variable_for(value).as_proxy(), args)
+        return self._value_of(
+            tx, dynamo.add_node(tx, op, args, kwargs, MARK if op in FUNCTIONAL_OPS else None)
+        )
+
+    def _value_of(self, tx: Any, result: Any) -> Any:
+        if isinstance(result, variables.BaseListVariable):
+            return [self._value_of(tx, item) for item in result.items]
+        return result.as_python_constant() if result.is_python_constant() else self.stand_in(tx, result)

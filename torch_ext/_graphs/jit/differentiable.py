@@ -1,0 +1,193 @@
+"""Records the collectives that have gradients: the functional ones, and torch.distributed.nn.functional.
+
+A replay calls the same collective with the same arguments, so torch supplies the gradient as in eager.
+"""
+
+import functools
+import json
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.library import Library
+
+from torch_ext._compat import functional, jit
+from torch_ext._compat.dispatch import OpOverload, schema_of, short_name, tree_leaves, tree_map_only
+from torch_ext._compat.functional import FUNCTIONAL_OPS
+from torch_ext._compat.groups import default_group, group_named
+from torch_ext._compat.nn_functional import NN_FUNCTIONAL, NN_FUNCTIONS
+from torch_ext._graphs.calls.call import factor_as_tensor
+from torch_ext._graphs.jit import graph, kernels
+from torch_ext._graphs.jit.callers import is_counting
+from torch_ext._graphs.jit.writes import hide_writes, record_writes
+
+_POINT_TO_POINT = ("isend", "irecv", "batch_p2p_ops")
+
+
+class _GroupName:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = group
+
+
+def _encode(args: Sequence[Any]) -> tuple[list[Tensor], dist.ProcessGroup, str]:
+    """Splits `args` into the tensors, the group, and JSON with a marker in the place of each."""
+    tensors: list[Tensor] = []
+    group = default_group()
+
+    def marker(value: Any) -> Any:
+        nonlocal group
+        match value:
+            case Tensor():
+                tensors.append(value)
+                return {"tensor": len(tensors) - 1}
+            case _GroupName():
+                group = value.group
+                return {"group": "name"}
+            case dist.ProcessGroup():
+                group = value
+                return {"group": "object"}
+            case dist.ReduceOp.RedOpType():
+                return {"reduce_op": value.name, "factor": None}
+            case dist.ReduceOp():
+                kind, factor = cast(tuple[Any, Any], value.__getstate__())
+                with graph.paused():
+                    factor = factor_as_tensor(factor) if kind.name == "PREMUL_SUM" else None
+                return {"reduce_op": kind.name, "factor": factor}
+        raise TypeError(f"myext: cannot trace a collective with an argument of type {type(value).__name__}")
+
+    arguments = json.dumps(args, default=marker)
+    return tensors, group, arguments
+
+
+def _trace(name: str, args: Sequence[Any], written: list[Tensor], collective: Callable[[], Any]) -> Any:
+    if function := graph.open_function():
+        hide_writes(function, written)
+        return _of_unknown_origin(kernels.run_untraced(collective), args)
+    if is_counting():
+        graph.keep_alive(_tensors_in(args))
+        return _of_unknown_origin(kernels.run_untraced(collective), args)
+    tensors, group, arguments = _encode(args)
+    group_value = kernels.record_group(group)
+    record_writes(written, overwritten=False)
+    outputs = graph.record("differentiable", name, graph.tensor_list(tensors), group_value, arguments)
+    result = kernels.run_untraced(collective)
+    graph.bind_list(_tensors_in(result), outputs)
+    return result
+
+
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _of_unknown_origin(result: Any, args: Sequence[Any]) -> Any:
+    given = {id(tensor) for tensor in _tensors_in(args)}
+    for tensor in _tensors_in(result):
+        if id(tensor) not in given:
+            graph.bind_unknown(tensor)
+    return result
+
+
+def _is_recorded() -> bool:
+    return not graph.open_function() and not is_counting()
+
+
+def _trace_functional(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    if short_name(op) in _POINT_TO_POINT and _is_recorded():
+        raise RuntimeError(
+            f"myext: {op.name()} is torch.compile's form of send and recv, and cannot be traced. "
+            "Use dist.isend, dist.irecv or dist.batch_isend_irecv"
+        )
+    named = dict(zip((argument.name for argument in schema_of(op).arguments), args, strict=False)) | kwargs
+    group = named["group_name"]
+    if isinstance(group, torch.ScriptObject):
+        group = dist.ProcessGroup.unbox(group)
+    named["group_name"] = _GroupName(group_named(group) if isinstance(group, str) else group)
+    written = _tensors_in(named.get("out", args[0] if short_name(op).endswith("_") else []))
+    return _trace(op.name(), list(named.values()), written, lambda: op(*args, **kwargs))
+
+
+def _trace_wait(tensor: Tensor) -> Tensor:
+    value = graph.record("wait_tensor", tensor) if _is_recorded() else graph.value_of(tensor)
+    result = kernels.run_untraced(functional.WAIT_TENSOR, tensor)
+    graph.bind(result, value)
+    return result
+
+
+def _trace_wrap(tensor: Tensor) -> Tensor:
+    """Eager defers the wait to the first use of the wrapper. A graph has no wrappers, so it waits here."""
+    _make_gather_dim_traceable()
+    tensor = _trace_wait(tensor)
+    with graph.paused():
+        wrapper = functional.wrap_tensor(tensor)
+    for alias in (wrapper, wrapper.elem):
+        graph.bind(alias, graph.value_of(tensor))
+    return wrapper
+
+
+@functools.cache
+def _make_gather_dim_traceable() -> None:
+    """all_gather along another dimension ends in a helper that asserts on traced sizes."""
+
+    def traceable(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def chunk_cat(gathered: Tensor, group_size: int, gather_dim: int) -> Tensor:
+            if torch.jit.is_tracing():
+                return torch.cat(gathered.chunk(group_size), gather_dim)
+            return original(gathered, group_size, gather_dim)
+
+        return chunk_cat
+
+    functional.wrap_chunk_cat(traceable)
+
+
+def _wrap_nn_function(function: type[torch.autograd.Function]) -> None:
+    for name, (class_name, written_index) in NN_FUNCTIONS.items():
+        if (function.__module__, function.__name__) == (NN_FUNCTIONAL, class_name):
+            apply = functools.partial(_apply_nn_function, function.apply, name, written_index)
+            function.apply = staticmethod(apply)  # type: ignore[method-assign, assignment]
+
+
+def _apply_nn_function(apply: Callable[..., Any], name: str, written_index: int | None, *args: Any) -> Any:
+    if not jit.is_tracing():
+        return apply(*args)
+    written = [] if written_index is None else _tensors_in(args[written_index])
+    # Split sizes computed from shapes are tensors while tracing.
+    plain = [
+        tree_map_only(Tensor, int, arg)
+        if name == "nn.all_to_all_single" and isinstance(arg, list | tuple)
+        else arg
+        for arg in args
+    ]
+    return _trace(name, plain, written, lambda: apply(*plain))
+
+
+def _wrap_nn_functions() -> None:
+    """Left alone, these Functions become Python nodes, which cannot be saved.
+
+    Their module binds the default group as it is imported, so it must not be imported on the user's behalf.
+    """
+    if module := sys.modules.get(NN_FUNCTIONAL):
+        for class_name, _ in NN_FUNCTIONS.values():
+            _wrap_nn_function(getattr(module, class_name))
+        return
+
+    def on_subclass(cls: type[torch.autograd.Function], **kwargs: Any) -> None:
+        super(torch.autograd.Function, cls).__init_subclass__(**kwargs)
+        _wrap_nn_function(cls)
+
+    torch.autograd.Function.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment, method-assign]
+
+
+def register() -> list[Library]:
+    libraries = {
+        namespace: Library(namespace, "IMPL") for namespace in {op.namespace for op in FUNCTIONAL_OPS}
+    }
+    for op in FUNCTIONAL_OPS:
+        libraries[op.namespace].impl(op, functools.partial(_trace_functional, op), "Tracer")
+    libraries[functional.NAMESPACE].impl("wait_tensor", _trace_wait, "Tracer")
+    # The kernel may come before the op is defined.
+    libraries[functional.NAMESPACE].impl(functional.WRAP_TENSOR, _trace_wrap, "Tracer")
+    _wrap_nn_functions()
+    return list(libraries.values())

@@ -1,0 +1,68 @@
+"""Traces through autograd.Functions, which the tracer otherwise records as opaque calls into Python."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+
+from torch_ext._compat import autograd, jit
+from torch_ext._compat.functional import is_dtensor
+from torch_ext._compat.patch import Patch
+from torch_ext._graphs.jit import graph
+from torch_ext._graphs.jit.callers import is_counting
+
+_inlining = ContextVar("inlining", default=False)
+
+
+def refuse_dtensors(values: Iterable[Any]) -> None:
+    if any(is_dtensor(value) for value in values if isinstance(value, Tensor)):
+        raise TypeError(
+            "myext: the tracer cannot see the shards of a DTensor, so this model cannot be inlined. "
+            "torch_ext.analyze can count it"
+        )
+
+
+def _inline(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    inputs = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+    context: Any = FunctionCtx()
+    context.needs_input_grad = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+    takes_context = autograd.forward_takes_context(function)
+    with torch.no_grad():
+        result = function.forward(*([context] if takes_context else []), *args, **kwargs)
+    refuse_dtensors([*inputs, *(result if isinstance(result, tuple) else [result])])
+    if is_counting():
+        return result
+
+    def guarded(output: Any) -> Any:
+        if not isinstance(output, Tensor) or not (output.is_floating_point() or output.is_complex()):
+            return output
+        value = graph.record("forward_only", output, graph.tensor_list(inputs), function.__name__)
+        with graph.paused():
+            output = output.detach()
+        graph.bind(output, value)
+        return output
+
+    return tuple(map(guarded, result)) if isinstance(result, tuple) else guarded(result)
+
+
+def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if _inlining.get() and jit.is_tracing():
+        return _inline(function, args, kwargs)
+    return autograd.unpatched_apply(function, _patch.original)(*args, **kwargs)
+
+
+_patch = Patch(autograd.OWNER_OF_APPLY, "apply", classmethod(_apply))
+
+
+@contextmanager
+def inlining_functions() -> Iterator[None]:
+    token = _inlining.set(True)
+    try:
+        with _patch:
+            yield
+    finally:
+        _inlining.reset(token)

@@ -1,0 +1,92 @@
+"""Adds nodes to the graph that the calling thread is tracing."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ext._compat import jit
+from torch_ext._compat.dispatch import schema_of
+from torch_ext._compat.jit import ListType, Node, Value
+
+
+def current() -> Any:
+    """The Graph being traced, or None."""
+    state = jit.tracing_state()
+    return state.graph() if state else None
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    state = jit.tracing_state()
+    if state is None:  # Setting the state asserts inside a dispatch mode.
+        yield
+        return
+    jit.set_tracing_state(None)
+    try:
+        yield
+    finally:
+        jit.set_tracing_state(state)
+
+
+def bind(tensor: Tensor, value: Value) -> None:
+    """Makes later uses of `tensor` read `value`."""
+    value.inferTypeFrom(tensor)
+    jit.set_value_trace(tensor, value)
+
+
+def value_of(operand: Any) -> Value:
+    if isinstance(operand, Value):
+        return operand
+    if isinstance(operand, Tensor):
+        return jit.value_trace(operand)
+    if isinstance(operand, list | tuple):
+        return _list(operand, ListType.ofInts())
+    return current().insertConstant(operand)
+
+
+def tensor_list(tensors: Sequence[Tensor]) -> Value:
+    return _list(tensors, ListType.ofTensors())
+
+
+def _list(items: Sequence[Any], list_type: ListType) -> Value:
+    return _node("prim::ListConstruct", items, 1).output().setType(list_type)
+
+
+def _node(kind: str, arguments: Iterable[Any], outputs: int) -> Node:
+    graph = current()
+    return graph.insertNode(graph.create(kind, [value_of(argument) for argument in arguments], outputs))
+
+
+def record(name: str, *arguments: Any) -> Any:
+    """Records `myext::name` without running it, and returns its output Value if it has one."""
+    returns = schema_of(getattr(torch.ops.myext, name).default).returns
+    node = _node(f"myext::{name}", arguments, len(returns))
+    return node.output().setType(returns[0].type) if returns else None
+
+
+def bind_list(tensors: Sequence[Tensor], values: Value) -> None:
+    for tensor, value in zip(
+        tensors, _node("prim::ListUnpack", [values], len(tensors)).outputs(), strict=True
+    ):
+        bind(tensor, value)
+
+
+def keep_alive(values: Iterable[Tensor | Value]) -> None:
+    """Stops dead-code elimination from dropping the work behind `values`, in a graph that is only counted.
+
+    fvcore and mmengine skip prim:: nodes, so they need no telling, and Print is one with a side effect.
+    """
+    _node("prim::Print", values, 0)
+
+
+def bind_unknown(tensor: Tensor) -> None:
+    """Gives `tensor` a shape but no origin, in a graph that is only counted."""
+    bind(tensor, _node("prim::Uninitialized", [], 1).output())
+
+
+def open_function() -> Node | None:
+    """The node of the autograd.Function whose forward is running: it gets its outputs on return."""
+    return next((node for node in current().findAllNodes("prim::PythonOp") if node.outputsSize() == 0), None)

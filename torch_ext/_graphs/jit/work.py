@@ -1,0 +1,108 @@
+"""The Work that traced code gets, which records the point where the code waits."""
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torch_ext._compat import c10d
+from torch_ext._compat.jit import Value
+from torch_ext._graphs.jit import graph
+
+
+class _Pending(threading.local):
+    """C++ does not keep the Python half of a Work alive, so each is held until it is waited for."""
+
+    def __init__(self) -> None:
+        self.works: list[TracedWork] = []
+
+
+_pending = _Pending()
+
+
+class _FinishedFuture(torch.futures.Future):
+    """Runs its callbacks at once, where they are traced. The tracer refuses the wait of a plain Future."""
+
+    def __init__(self, result: Any) -> None:
+        super().__init__()
+        self.set_result(result)
+
+    def wait(self) -> Any:
+        return self.value()
+
+    def then(self, callback: Callable[[Any], Any]) -> torch.futures.Future:
+        return _FinishedFuture(callback(self))
+
+
+class TracedWork(c10d.WorkWithSource):
+    """Stands for `work`, or for a finished one if that is None. Waiting records a wait for `handles`."""
+
+    def __init__(self, work: dist.Work | None, outputs: list[Tensor], handles: Sequence[Value] = ()) -> None:
+        super().__init__()
+        self._work, self._outputs, self._handles = work, outputs, handles
+        self._graph = graph.current()
+        self._waited = False
+        _pending.works = [*(other for other in _pending.works if other._graph is self._graph), self]
+
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        # A second wait for one of gloo's sends or receives would wait for a second message.
+        if self._waited:
+            return True
+        with graph.paused():
+            succeeded = self._work is None or self._work.wait(timeout)
+        if self._graph is graph.current():
+            for handle in self._handles:
+                graph.record("wait", handle, timeout // timedelta(milliseconds=1))
+        self._waited, self._graph = True, None
+        _pending.works = [other for other in _pending.works if other is not self]
+        return succeeded
+
+    def is_completed(self) -> bool:
+        # The caller goes on to use the result, so the replay must wait here.
+        return (self._waited or self._work is None or self._work.is_completed()) and self.wait()
+
+    def is_success(self) -> bool:
+        return self._work is None or self._work.is_success()
+
+    def exception(self) -> Any:
+        return None if self._work is None else self._work.exception()
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def get_future(self) -> torch.futures.Future:
+        return _FinishedFuture(self.result())
+
+    def source_rank(self) -> int:
+        assert self._work is not None
+        if self._handles:
+            warnings.warn(
+                "myext: the rank that a recv from any source returns is a Python number, "
+                "so the trace keeps it as a constant",
+                torch.jit.TracerWarning,
+                stacklevel=2,
+            )
+        return c10d.source_rank(self._work)
+
+
+class LocalReceive(TracedWork):
+    """A finished receive from any source that was answered locally."""
+
+    def __init__(self, outputs: list[Tensor], source: int) -> None:
+        super().__init__(None, outputs)
+        self._source = source
+
+    def source_rank(self) -> int:
+        return self._source
