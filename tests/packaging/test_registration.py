@@ -47,7 +47,7 @@ def test_a_program_that_does_not_use_us_behaves_as_without_the_package(monkeypat
 @pytest.mark.parametrize("autoload", [False, True])
 def test_registering_by_hand_works_before_torch_is_imported(monkeypatch, autoload):
     program = (
-        "from torch_ext._backend.register import register; register(); register(); import torch.distributed as dist;"
+        "from torch_ext import register; register(); register(); import torch.distributed as dist;"
         "print(dist.Backend.backend_list.count('myext'), *dist.Backend.backend_capability['myext'])"
     )
     assert run_python(program, monkeypatch, autoload=autoload) == "1 cpu cuda\n"
