@@ -170,6 +170,8 @@ PRETENCES: Hooks = {
     FSDPParamGroup: {"_validate_no_meta_params": lambda *_: None},
     _fully_shard: {"_get_device_from_mesh": _device_of_mesh},
     device_mesh: {"_get_device_handle": _device_handle},
-    _fsdp_collectives: {"_get_device_handle": _device_handle, "record_grad_output_stream": _record_stream},
+    _fsdp_collectives: {"_get_device_handle": _device_handle},
     _fsdp_param_group: {"_get_device_handle": _device_handle},
 }
+if hasattr(_fsdp_collectives, "record_grad_output_stream"):
+    PRETENCES[_fsdp_collectives]["record_grad_output_stream"] = _record_stream
