@@ -1,7 +1,6 @@
 """What each collective gives a rank whose peers all hold the same data as it does."""
 
 import pickle
-from collections.abc import Sequence
 from types import FrameType
 
 import torch
@@ -10,86 +9,38 @@ from torch import Tensor
 from torch_ext._compat.tensors import has_values
 from torch_ext._graphs.calls.call import Call
 from torch_ext._graphs.calls.callers import object_collective
+from torch_ext._graphs.calls.flows import flow_of
 
 
 def answer(call: Call, size: int, rank: int) -> None:
     """Writes the result of `call` into its outputs, for `rank` in a group of `size`."""
-    if "root" in call.form.fields and not 0 <= call.root < size:
-        raise ValueError(
-            f"myext: the root of {call.form.kind} is {call.root}, but its group has {size} ranks"
-        )
-    if "peer" in call.form.fields and not 0 <= call.peer < size:
-        raise ValueError(
-            f"myext: the peer of {call.form.kind} is {call.peer}, but its group has {size} ranks"
-        )
-    outputs, inputs, is_root = call.outputs, call.inputs, rank == call.root
-    match call.form.name:
-        case "all_reduce" | "all_reduce_coalesced":
-            for tensor in outputs:
-                _reduce(tensor, call, size)
-        case "reduce" if is_root:
-            _reduce(outputs[0], call, size)
-        case "all_gather" | "all_gather_coalesced" | "gather" if outputs:
-            _expect(call, "output tensors", len(outputs), size * len(inputs))
-            for index, output in enumerate(outputs):
-                _fill(output, inputs[index % len(inputs)])
-        case "all_gather_single" | "all_gather_single_coalesced" | "gather_single" if (
-            is_root or call.form.kind == "all_gather"
-        ):
-            for output, tensor in zip(outputs, inputs, strict=True):
-                _expect(call, "output elements", output.numel(), size * tensor.numel())
-                _fill(output, tensor)
-        case "reduce_scatter":
-            _expect(call, "input tensors", len(inputs), size)
-            _fill(outputs[0], inputs[rank])
-            _reduce(outputs[0], call, size)
-        case "reduce_scatter_single" | "reduce_scatter_single_coalesced":
-            for output, tensor in zip(outputs, inputs, strict=True):
-                _expect(call, "input elements", tensor.numel(), size * output.numel())
-                _fill(output, tensor.reshape(size, output.numel())[rank])
-                _reduce(output, call, size)
-        case "scatter" if is_root:
-            _expect(call, "input tensors", len(inputs), size)
-            _fill(outputs[0], inputs[rank])
-        case "all_to_all":
-            _expect(call, "input tensors", len(inputs), size)
-            _expect(call, "output tensors", len(outputs), size)
-            for output in outputs:
-                _fill(output, inputs[rank])
-        case "all_to_all_single":
-            own = _split(call, inputs[0], call.input_splits, size)[rank].clone()
-            for output in _split(call, outputs[0], call.output_splits, size):
-                _fill(output, own)
-        case "broadcast" | "scatter" | "recv" | "recv_any_source" if not is_root or call.form.kind == "recv":
-            if frame := object_collective():
-                _receive_own_objects(call, frame)
-            elif call.form.kind != "broadcast":
-                outputs[0].zero_()
-
-
-def _expect(call: Call, what: str, found: int, expected: int) -> None:
-    if found != expected:
-        raise ValueError(f"myext: {call.form.name} needs {expected} {what} in this group, but got {found}")
-
-
-def _split(call: Call, tensor: Tensor, splits: Sequence[int], size: int) -> Sequence[Tensor]:
-    splits = splits or [len(tensor) // size] * size
-    _expect(call, "split sizes", len(splits), size)
-    _expect(call, "rows", len(tensor), sum(splits))
-    return tensor.split(list(splits))
-
-
-def _fill(output: Tensor, source: Tensor) -> None:
-    """Copies `source`, repeated or cut to the size of `output`."""
-    if not has_values(output):
+    flow = flow_of(call, size, rank)
+    if flow.takes is None:
         return
-    if source.numel() == 0:
-        output.zero_()
-    elif source.numel() == output.numel():
-        output.copy_(source.reshape(output.shape))
-    else:
-        repeats = -(-output.numel() // source.numel())
-        output.copy_(source.flatten().repeat(repeats)[: output.numel()].view(output.shape))
+    if flow.gives is None:
+        if frame := object_collective():
+            _receive_own_objects(call, frame)
+        elif call.form.kind != "broadcast":
+            call.outputs[0].zero_()
+        return
+    given = flow.gives.parts(rank)  # So every peer gives it the same.
+    for at, output in enumerate(call.outputs):
+        if not call.form.is_in_place and has_values(output):
+            members, index = flow.takes.owners(at)
+            part = given[index]
+            source = call.inputs[part.tensor].flatten()[part.start : part.stop]
+            members = members[:1] if flow.takes.division == "whole" else members
+            pieces = [_fitted(source, flow.takes.parts(member)[index].length) for member in members]
+            output.copy_(torch.cat(pieces).view(output.shape))
+        if flow.reduces:
+            _reduce(output, call, size)
+
+
+def _fitted(source: Tensor, length: int) -> Tensor:
+    """`source`, repeated or cut to that length."""
+    if len(source) == length:
+        return source
+    return source.repeat(-(-length // len(source)))[:length] if len(source) else source.new_zeros(length)
 
 
 def _reduce(tensor: Tensor, call: Call, size: int) -> None:
