@@ -2,6 +2,8 @@
 
 import copyreg
 import functools
+import importlib
+import logging
 import os
 import pickle
 import signal
@@ -11,6 +13,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 
 from torch_ext import __version__
@@ -26,8 +29,6 @@ from torch_ext._backend.lifetime import wind_down_at_exit
 from torch_ext._backend.network.choice import connect_hosts
 from torch_ext._backend.settings import CHECKS, Settings
 from torch_ext._backend.survival import launcher, lifeline
-from torch_ext._compat import futures
-from torch_ext._graphs.enable import enable_tracing
 from torch_ext._text import spell
 
 if TYPE_CHECKING:
@@ -105,7 +106,6 @@ def _create(spec: GroupSpec, nccl_options: Any, merged: bool = False) -> "Backen
         monitor.watch(backend, spec, peers[0].token, host_names[host_of[spec.rank]], merged)
         bootstrap.channel.finish()
     _extend_torch()
-    enable_tracing()
     wind_down_at_exit(os.getpid())
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         loader.load().watch_sigint()
@@ -179,8 +179,14 @@ def _assemble(
 @functools.cache
 def _extend_torch() -> None:
     """Once, and only in a program that has a group of ours."""
-    loader.load().order_callbacks_of(futures.Future)
+    loader.load().order_callbacks_of(torch._C.Future)
     copyreg.pickle(dist.ProcessGroup, _refuse_pickling)
+    try:
+        importlib.import_module("torch_ext").enable_tracing()
+    except Exception:  # The backend needs none of it.
+        logging.getLogger("torch_ext").warning(
+            "myext: collectives cannot be traced or compiled", exc_info=True
+        )
 
 
 def _refuse_pickling(group: dist.ProcessGroup) -> Any:

@@ -8,16 +8,30 @@ from typing import Any
 
 import torch.distributed as dist
 
+from torch_ext._backend import relabel
 from torch_ext._backend.inspection import find_backend
 from torch_ext._backend.settings import replaced_backends
-from torch_ext._compat import relabel
 
 replacing = contextvars.ContextVar("replacing", default=False)
 """Whether the group being made was asked of another backend."""
 
 
-def make_group(ours: str, backend: str, make: Callable[[str], Any], is_first_rank: bool) -> Any:
-    """Returns `make(backend)`, torch's group and store, with `ours` in place of the replaced backends."""
+def make_group(
+    ours: str,
+    make_with: Callable[..., Any],
+    size: int,
+    rank: int,
+    members: list[int],
+    backend: str,
+    *rest: Any,
+    **named: Any,
+) -> Any:
+    """Calls torch's maker of groups, `make_with`, with `ours` in place of the replaced backends."""
+
+    def make(backend: str) -> Any:
+        return make_with(size, rank, members, backend, *rest, **named)
+
+    is_first_rank = (dist.get_rank() if members else rank) == 0
     replaced = replaced_backends()
     asked = relabel.backend_by_device(backend)
     served = {device: name for device, name in asked.items() if name in replaced}

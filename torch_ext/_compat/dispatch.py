@@ -18,7 +18,6 @@ current_mode = _python_dispatch._get_current_dispatch_mode
 mode_stack = _python_dispatch._get_current_dispatch_mode_stack
 pop_mode = _python_dispatch._pop_mode
 push_mode = _python_dispatch._push_mode
-parse_schema = torch._C.parse_schema
 
 CPU_KEYS = DispatchKeySet(DispatchKey.CPU)
 _TRACER = torch._C._dispatch_key_parse("Tracer")  # type: ignore[arg-type]

@@ -1,9 +1,6 @@
 """torch's functional collectives."""
 
-import importlib
-import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -26,25 +23,6 @@ def _find_ops() -> Iterator[OpOverload]:
 
 
 FUNCTIONAL_OPS = frozenset(_find_ops())
-
-
-def op_named(name: str) -> OpOverload:
-    return getattr(torch.ops._c10d_functional, name).default
-
-
-def register_gradients() -> None:
-    importlib.import_module(MODULE)
-
-
-def wrap_tensor(tensor: Tensor) -> Any:
-    """An AsyncCollectiveTensor, which waits at its first use."""
-    return torch.ops._c10d_functional._wrap_tensor_autograd(tensor)
-
-
-def wrap_chunk_cat(wrap: Callable[[Callable[[Tensor, int, int], Tensor]], Any]) -> None:
-    """Replaces the helper that ends an all_gather along another dimension with `wrap(helper)`."""
-    module: Any = sys.modules[MODULE]
-    module._maybe_view_chunk_cat = wrap(module._maybe_view_chunk_cat)
 
 
 def is_dtensor(tensor: Tensor) -> bool:

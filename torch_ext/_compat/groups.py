@@ -1,14 +1,12 @@
 """torch's table of process groups, and what a group keeps to itself."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
-
-from torch_ext._compat.worlds import unregister_group
 
 
 def default_group() -> dist.ProcessGroup:
@@ -49,29 +47,13 @@ def root_store(group: dist.ProcessGroup) -> dist.Store:
     return store
 
 
-def start_coalescing(group: dist.ProcessGroup, device: torch.device) -> None:
-    dist.ProcessGroup._start_coalescing(group, device)
-
-
-def end_coalescing(group: dist.ProcessGroup, device: torch.device) -> dist.Work:
-    return dist.ProcessGroup._end_coalescing(group, device)
-
-
-def coalescing_methods() -> tuple[Callable[..., None], Callable[..., dist.Work]]:
-    return dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing
-
-
-def replace_coalescing_methods(start: Any, end: Any) -> None:
-    dist.ProcessGroup._start_coalescing = start  # type: ignore[method-assign]
-    dist.ProcessGroup._end_coalescing = end  # type: ignore[method-assign]
-
-
 def add_name(group: dist.ProcessGroup, name: str) -> None:
     """Lets functional collectives reach `group` by this name too, whichever group had it before."""
     with contextlib.suppress(RuntimeError):
         if group_named(name) is group:
             return
-    unregister_group(name)  # Not by c10d's name for it, which does nothing in a dry run.
+    # Not by c10d's name for it, which does nothing in a dry run.
+    torch._C._distributed_c10d._unregister_process_group(c10d.GroupName(name))
     c10d._register_process_group(c10d.GroupName(name), group)
 
 

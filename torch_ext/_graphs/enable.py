@@ -1,15 +1,20 @@
-"""Registers the recorded ops and the kernels that record them."""
+"""Defines the ops of saved graphs, and has each tool of torch load its adapter when it is first used."""
 
-import threading
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
 
+import torch
 from torch.library import Library
 
-from torch_ext._graphs import fx as _capture
-from torch_ext._graphs.jit import differentiable, kernels, ops
-from torch_ext._graphs.jit.local import LocalAnswers
+from torch_ext._graphs import adapters, library
+from torch_ext._graphs.calls.forms import COLLECTIVE_FUNCTIONS, FORM_OF_OP
+from torch_ext._graphs.imports import when_imported
 
-_lock = threading.Lock()
-_libraries: list[Library] = []  # A registration lasts as long as its Library.
+_PROXY_TENSOR = "torch.fx.experimental.proxy_tensor"
+# A registration lasts as long as its Library.
+_JIT, _FX, _C10D = Library("myext", "FRAGMENT"), Library(library.FX, "FRAGMENT"), Library("c10d", "FRAGMENT")
 
 
 def enable_tracing() -> None:
@@ -30,7 +35,57 @@ def enable_tracing() -> None:
     ...     traced(torch.ones(2))
     tensor([4., 4.])
     """
-    with _lock:
-        if not _libraries:
-            _libraries.extend([ops.define(), *kernels.register(), *differentiable.register()])
-            _libraries.append(_capture.enable(dry_run_mode=LocalAnswers))
+    adapters.attempt("jit.ops", lambda: library.define_jit_ops(_JIT))
+    adapters.attempt("fx.ops", _define_fx_ops)
+    adapters.attempt("triggers", _set_triggers)
+
+
+def _define_fx_ops() -> None:
+    library.define_fx_ops(_FX)
+    library.keep_fx_ops_in_order(_FX)
+
+
+def _set_triggers() -> None:
+    _on_first_use("torch.jit._trace", "_create_interpreter_name_lookup_fn", _adapt_tracer)
+    _on_first_use(_PROXY_TENSOR, "PythonKeyTracer.__init__", _adapt_make_fx)
+    _on_first_use("torch._dynamo", "output_graph.OutputGraph.__init__", _adapt_dynamo)
+    when_imported("torch.onnx._internal.exporter._core", lambda _: adapters.load("fx.onnx"))
+
+
+def _on_first_use(module: str, function: str, adapt: Callable[[], None]) -> None:
+    """Every use of the tool starts with that function of that module."""
+    adapt_once = functools.partial(adapters.attempt, function, adapt)
+
+    def set_trigger(owner: Any) -> None:
+        *path, name = function.split(".")
+        try:
+            adapters.before_first_call(functools.reduce(getattr, path, owner), name, adapt_once)
+        except AttributeError:
+            adapt_once()
+
+    when_imported(module, set_trigger)
+
+
+def _adapt_tracer() -> None:
+    if not adapters.load("jit.adapter"):
+        for op in FORM_OF_OP:
+            _C10D.impl(op, functools.partial(adapters.refuse, "jit.adapter"), "Tracer")
+
+
+def _adapt_make_fx() -> None:
+    if not adapters.load("fx.proxy"):
+        mode = sys.modules[_PROXY_TENSOR].ProxyTorchDispatchMode
+        for op in FORM_OF_OP:
+            torch.library.register_torch_dispatch(
+                op, mode, functools.partial(adapters.refuse, "fx.proxy"), lib=_C10D
+            )
+
+
+def _adapt_dynamo() -> None:
+    adapters.load("fx.proxy")
+    if not adapters.load("fx.dynamo"):
+        # dynamo would put some calls into the graph by itself, with other gradients than eager's.
+        break_graph = torch.compiler.disable(lambda: None, reason=adapters.why_refused("fx.dynamo"))
+        for function in COLLECTIVE_FUNCTIONS:
+            substitute = torch.compiler.substitute_in_graph(function, skip_signature_check=True)
+            substitute(lambda *args, **kwargs: break_graph())

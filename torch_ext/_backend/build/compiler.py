@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from torch_ext._backend.build.sources import UNITS, Sources, Unit, digest
-from torch_ext._compat.version import OLDEST_TORCH, is_too_old
 
+OLDEST_TORCH = "2.11"
 _TORCH_ROOT = Path(torch.__file__).parent
 _COMPILE_FLAGS = (
     "-std=c++20",
@@ -52,7 +52,7 @@ def compile_flags() -> list[str]:
 
 def find_compiler() -> list[str]:
     """Returns the compiler's command, having checked all else that a build needs."""
-    if is_too_old():
+    if torch.__version__ < f"{OLDEST_TORCH}.0.dev0":
         raise BuildError(f"myext needs torch {OLDEST_TORCH} or newer, but found {torch.__version__}")
     command = shlex.split(os.environ.get("CXX", "")) or ["g++"]
     if not shutil.which(command[0]):

@@ -10,7 +10,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torch_ext._compat import groups, relabel
+from torch_ext._backend import relabel
+from torch_ext._compat import groups
 
 
 def replace_default_group(successor: Any, prefix: str, timeout: timedelta) -> None:

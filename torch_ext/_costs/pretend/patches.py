@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from torch_ext._compat.patch import Patch
+from torch_ext._compat.patch import Patch, applied
 from torch_ext._costs.pretend.snapshot import Hooks, Snapshot
+from torch_ext._graphs.jit.kernels import COALESCING_PATCHES
 from torch_ext._graphs.jit.local import active_mode, is_answering_locally
 
 _lock = threading.Lock()
@@ -33,7 +34,7 @@ def _patches() -> list[Patch]:
     from torch_ext._costs.pretend.wrappers import compiler, ddp, fsdp1, fsdp2, objects, pipelining
 
     stance = compiler.EagerStance(lambda: _current_snapshot() is not None, lambda: patches[0].original)
-    patches: list[Patch] = [Patch(*compiler.STANCE, stance)]
+    patches: list[Patch] = [Patch(*compiler.STANCE, stance), *COALESCING_PATCHES]
     tables: list[tuple[Hooks, Callable[[], bool]]] = [(compiler.HOOKS, lambda: True)]
     for module in (ddp, fsdp1, fsdp2, objects, pipelining):
         tables += [
@@ -54,8 +55,7 @@ def restoring(snapshot: Snapshot) -> Iterator[None]:
     with _lock:
         patches = _patches()
     with ExitStack() as stack:
-        for patch in patches:
-            stack.enter_context(patch)
+        stack.enter_context(applied(patches))
         stack.callback(torch.clear_autocast_cache)  # It may hold casts of pretend weights.
         save_caches(stack.enter_context(snapshot))
         yield

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_ext._compat import worlds
-from torch_ext._compat.nn_functional import NN_FUNCTIONAL
 from torch_ext._compat.patch import Patch, applied
+from torch_ext._costs.pretend import tables as worlds
 from torch_ext._graphs.calls.groups import is_default
 from torch_ext._graphs.jit.local import active_mode
+from torch_ext._graphs.jit.nn_functional import NN_FUNCTIONAL
 
 _serial = itertools.count()
 _thread = threading.local()

@@ -8,17 +8,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as bindings
 
-from torch_ext._compat import c10d
 from torch_ext._compat.dispatch import OpOverload, schema_of, tree_leaves
 from torch_ext._graphs.calls.callers import premul_factor
+from torch_ext._graphs.calls.forms import FORM_OF_OP, Form
 
 
 @dataclass
 class Call:
     """An in-place collective has its tensors in both lists. `root` and `peer` are ranks within the group."""
 
-    form: "Form"
+    form: Form
     group: dist.ProcessGroup
     outputs: list[Tensor]
     inputs: list[Tensor]
@@ -34,26 +35,14 @@ class Call:
     async_op: bool = True
     timeout_ms: int = -1
 
-
-@dataclass(frozen=True)
-class Form:
-    """One way to call a collective. `name` and `fields` make the schema of its op, so they never change."""
-
-    name: str
-    kind: str
-    c10d_op: str
-    fields: tuple[str, ...]
-    issue: Callable[[Call], dist.Work | None]
-
-    @property
-    def is_in_place(self) -> bool:
-        return self.kind in ("all_reduce", "reduce", "broadcast")
+    def issue(self) -> dist.Work | None:
+        return _ISSUERS[self.form.name](self)
 
 
 def make_reduce_op(name: str, factor: Tensor | None) -> dist.ReduceOp:
     if factor is None:
         return dist.ReduceOp(dist.ReduceOp.RedOpType.__members__[name])
-    return c10d.premul_sum(plain_factor(factor))
+    return bindings._make_nccl_premul_sum(plain_factor(factor))
 
 
 def plain_factor(factor: Tensor) -> float | Tensor:
@@ -68,7 +57,7 @@ def factor_as_tensor(factor: float | Tensor) -> Tensor:
 
 def _method(name: str, options_name: str, tensors: Callable[[Call], tuple]) -> Callable[[Call], dist.Work]:
     def issue(call: Call) -> dist.Work:
-        options = c10d.new_options(options_name)
+        options = getattr(bindings, f"{options_name}Options")()
         options.asyncOp = call.async_op
         options.timeout = timedelta(milliseconds=call.timeout_ms)
         if "reduce_op" in call.form.fields:
@@ -120,59 +109,29 @@ def _monitored_barrier(call: Call) -> None:
     call.group.monitored_barrier(timeout, call.wait_all_ranks)  # type: ignore[attr-defined]
 
 
-_PLAIN = ("async_op", "timeout_ms")
-_ROOTED = ("root", *_PLAIN)
-_REDUCING = ("reduce_op", "factor", *_PLAIN)
-
-# fmt: off
-FORMS = (
-    Form("all_reduce", "all_reduce", "allreduce_", _REDUCING,
-         _method("allreduce", "Allreduce", _in_place)),
-    Form("all_reduce_coalesced", "all_reduce", "allreduce_coalesced_", _REDUCING,
-         _method("allreduce_coalesced", "AllreduceCoalesced", _in_place)),
-    Form("reduce", "reduce", "reduce_", ("root", *_REDUCING),
-         _method("reduce", "Reduce", _in_place)),
-    Form("broadcast", "broadcast", "broadcast_", _ROOTED,
-         _method("broadcast", "Broadcast", _in_place)),
-    Form("all_gather", "all_gather", "allgather_", _PLAIN,
-         _method("allgather", "Allgather", _outputs_by_rank)),
-    Form("all_gather_coalesced", "all_gather", "allgather_coalesced_", _PLAIN,
-         _method("allgather_coalesced", "Allgather", _output_lists_by_rank)),
-    Form("all_gather_single", "all_gather", c10d.ALL_GATHER_BASE_OP, _PLAIN,
-         _method(c10d.ALL_GATHER_BASE, "Allgather", _single)),
-    Form("all_gather_single_coalesced", "all_gather", "allgather_into_tensor_coalesced_", _PLAIN,
-         _method("allgather_into_tensor_coalesced", "Allgather", _lists)),
-    Form("gather", "gather", "gather_", _ROOTED,
-         _method("gather", "Gather", _outputs_by_rank)),
-    Form("gather_single", "gather", "gather_into_tensor_", _ROOTED,
-         _method("gather_single", "Gather", _single)),
-    Form("scatter", "scatter", "scatter_", _ROOTED,
-         _method("scatter", "Scatter", _inputs_by_rank)),
-    Form("reduce_scatter", "reduce_scatter", "reduce_scatter_", _REDUCING,
-         _method("reduce_scatter", "ReduceScatter", _inputs_by_rank)),
-    Form("reduce_scatter_single", "reduce_scatter", c10d.REDUCE_SCATTER_BASE_OP, _REDUCING,
-         _method(c10d.REDUCE_SCATTER_BASE, "ReduceScatter", _single)),
-    Form("reduce_scatter_single_coalesced", "reduce_scatter", "reduce_scatter_tensor_coalesced_", _REDUCING,
-         _method("reduce_scatter_tensor_coalesced", "ReduceScatter", _lists)),
-    Form("all_to_all", "all_to_all", "alltoall_", _PLAIN,
-         _method("alltoall", "AllToAll", _lists)),
-    Form("all_to_all_single", "all_to_all", "alltoall_base_", ("output_splits", "input_splits", *_PLAIN),
-         _method("alltoall_base", "AllToAll", _with_splits)),
-    Form("send", "send", "send", ("peer", "tag"),
-         lambda call: call.group.send(call.inputs, call.peer, call.tag)),
-    Form("recv", "recv", "recv_", ("peer", "tag"),
-         lambda call: call.group.recv(call.outputs, call.peer, call.tag)),
-    Form("recv_any_source", "recv", "recv_any_source_", ("tag",),
-         lambda call: call.group.recv_anysource(call.outputs, call.tag)),
-    Form("barrier", "barrier", "barrier", ("device_ids", *_PLAIN), _barrier),
-    Form("monitored_barrier", "barrier", "monitored_barrier_", ("wait_all_ranks", "timeout_ms"),
-         _monitored_barrier),
-)
-# fmt: on
-
-FORM_NAMED = {form.name: form for form in FORMS}
-FORM_OF_OP: dict[OpOverload, Form] = {op: form for form in FORMS if (op := c10d.find_op(form.c10d_op))}
-
+_ISSUERS: dict[str, Callable[[Call], dist.Work | None]] = {
+    "all_reduce": _method("allreduce", "Allreduce", _in_place),
+    "all_reduce_coalesced": _method("allreduce_coalesced", "AllreduceCoalesced", _in_place),
+    "reduce": _method("reduce", "Reduce", _in_place),
+    "broadcast": _method("broadcast", "Broadcast", _in_place),
+    "all_gather": _method("allgather", "Allgather", _outputs_by_rank),
+    "all_gather_coalesced": _method("allgather_coalesced", "Allgather", _output_lists_by_rank),
+    "all_gather_single": _method("_allgather_base", "Allgather", _single),
+    "all_gather_single_coalesced": _method("allgather_into_tensor_coalesced", "Allgather", _lists),
+    "gather": _method("gather", "Gather", _outputs_by_rank),
+    "gather_single": _method("gather_single", "Gather", _single),
+    "scatter": _method("scatter", "Scatter", _inputs_by_rank),
+    "reduce_scatter": _method("reduce_scatter", "ReduceScatter", _inputs_by_rank),
+    "reduce_scatter_single": _method("_reduce_scatter_base", "ReduceScatter", _single),
+    "reduce_scatter_single_coalesced": _method("reduce_scatter_tensor_coalesced", "ReduceScatter", _lists),
+    "all_to_all": _method("alltoall", "AllToAll", _lists),
+    "all_to_all_single": _method("alltoall_base", "AllToAll", _with_splits),
+    "send": lambda call: call.group.send(call.inputs, call.peer, call.tag),
+    "recv": lambda call: call.group.recv(call.outputs, call.peer, call.tag),
+    "recv_any_source": lambda call: call.group.recv_anysource(call.outputs, call.tag),
+    "barrier": _barrier,
+    "monitored_barrier": _monitored_barrier,
+}
 _FIELD_OF_ARGUMENT = {
     "async_op": "async_op",
     "device_ids": "device_ids",
@@ -225,4 +184,11 @@ def work_in(result: Any) -> dist.Work | None:
 def finished_work(tensors: list[Tensor]) -> dist.Work:
     future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     future.set_result(tensors)
-    return c10d.work_from_future(future)
+    return bindings._create_work_from_future(future)  # type: ignore[attr-defined]
+
+
+class WorkWithSource(dist.Work):
+    """A base for Python works, whose `source_rank` also answers dist.recv."""
+
+    def _source_rank(self) -> int:
+        return self.source_rank()

@@ -7,8 +7,10 @@ from types import FrameType
 import torch
 import torch.distributed as dist
 
-from torch_ext._compat.c10d import BINDINGS_MODULE
-
+ONNX_REFUSAL = (
+    "myext: the model calls a collective, which cannot be exported to ONNX. Export the parts between its "
+    "collectives, or keep the calls with torch.export"
+)
 TENSOR_FORM_OF = {
     "all_gather_object": "all_gather",
     "broadcast_object_list": "broadcast",
@@ -54,7 +56,7 @@ def premul_factor() -> float | torch.Tensor:
     """The factor of the PREMUL_SUM being dispatched. The boxed ReduceOp hides it, so ask the caller."""
     for frame in frames():
         values = [
-            getattr(value, "reduceOp", None) if type(value).__module__ == BINDINGS_MODULE else value
+            getattr(value, "reduceOp", None) if type(value).__module__ == dist.ReduceOp.__module__ else value
             for value in frame.f_locals.values()
         ]
         factors = {

@@ -8,31 +8,35 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from types import FunctionType
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch._dynamo import variables
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.variables.builder import VariableBuilder
 
-from torch_ext._compat import c10d, dynamo
-from torch_ext._compat.dynamo import variables
 from torch_ext._compat.groups import open_batches
+from torch_ext._graphs.adapters import hook
 from torch_ext._graphs.calls.call import finished_work
 from torch_ext._graphs.calls.callers import TENSOR_FORM_OF, why_objects_are_refused
-from torch_ext._graphs.fx import reader
+from torch_ext._graphs.calls.forms import COLLECTIVE_FUNCTIONS, COLLECTIVE_NAME
+from torch_ext._graphs.fx import dynamo_api, reader
 from torch_ext._graphs.fx.frame import Frame, current_recorder
 from torch_ext._graphs.fx.work import CapturedFuture, CapturedWork, UnknownRank
 
 _P2P_FIELDS = ("op", "tensor", "peer", "group", "tag")
 _GUARDED_BY_IDENTITY = (dist.ProcessGroup, dist.ReduceOp, dist.ReduceOp.RedOpType, timedelta)
-_COLLECTIVES = [
-    value
-    for name, value in vars(dist.distributed_c10d).items()
-    if type(value) is FunctionType and reader.COLLECTIVE_NAME.fullmatch(name)
-]
-_HELPERS = (dist.batch_isend_irecv, dist.P2POp, dist.ReduceOp, c10d.coalescing_manager, c10d.premul_sum)
+_coalescing_manager = dist.distributed_c10d._coalescing_manager
+_HELPERS = (
+    dist.batch_isend_irecv,
+    dist.P2POp,
+    dist.ReduceOp,
+    _coalescing_manager,
+    dist._make_nccl_premul_sum,
+)
 _OBJECT_COLLECTIVES = [getattr(dist, name) for name in TENSOR_FORM_OF]
-_FUNCTIONS = {id(function) for function in (*_COLLECTIVES, *_OBJECT_COLLECTIVES, *_HELPERS)}
+_FUNCTIONS = {id(function) for function in (*COLLECTIVE_FUNCTIONS, *_OBJECT_COLLECTIVES, *_HELPERS)}
 
 
 @functools.cache
@@ -42,8 +46,8 @@ def _capturing(kind: Any, function: Any) -> type:
     class Capturing(kind):
         def call_function(self, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             if function in _OBJECT_COLLECTIVES:
-                dynamo.break_graph(why_objects_are_refused(function.__name__))
-            objects = [dynamo.object_of(argument.realize()) for argument in (*args, *kwargs.values())]
+                dynamo_api.break_graph(why_objects_are_refused(function.__name__))
+            objects = [dynamo_api.object_of(argument.realize()) for argument in (*args, *kwargs.values())]
             if reader.has_own_methods(objects):
                 return super().call_function(tx, args, kwargs)
             return _begin_call(tx, function, args, kwargs)
@@ -57,7 +61,7 @@ def _adopted(variable: Any, function: Any) -> Any:
     return variable
 
 
-class _Object(dynamo.ObjectVariable):
+class _Object(dynamo_api.ObjectVariable):
     """What a function has returned. `origin` numbers that call, which eager must make if this cannot do."""
 
     def __init__(self, value: Any, origin: int, **options: Any) -> None:
@@ -96,7 +100,7 @@ class _Source(_Object):
     """The rank that a recv from any source returns, which only eager can tell."""
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        frame = Frame.of(dynamo.current_translator())
+        frame = Frame.of(dynamo_api.current_translator())
         frame.leave_to_eager(self.origin, "of recv from any source, whose returned rank is used")
 
     as_proxy = as_python_constant = call_method = reconstruct = _refuse
@@ -128,8 +132,10 @@ def _begin_call(tx: Any, function: Any, args: Sequence[Any], kwargs: dict[str, A
     frame = Frame.of(tx)
     origin = frame.begin_call()
     if open_batches() and not frame.open_managers:
-        dynamo.break_graph("myext: cannot capture a call inside a _coalescing_manager that eager has entered")
-    dynamo.guard_default_group(tx)
+        dynamo_api.break_graph(
+            "myext: cannot capture a call inside a _coalescing_manager that eager has entered"
+        )
+    dynamo_api.guard_default_group(tx)
     return _call(tx, function, args, kwargs, origin)
 
 
@@ -137,9 +143,7 @@ def _call(tx: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any], o
     values = [_value_of(tx, argument) for argument in args]
     named = {name: _value_of(tx, argument) for name, argument in kwargs.items()}
     result = Frame.of(tx).run(tx, origin, lambda: function(*values, **named))
-    return (
-        _Manager(result, origin) if function is c10d.coalescing_manager else _variable_for(tx, result, origin)
-    )
+    return _Manager(result, origin) if function is _coalescing_manager else _variable_for(tx, result, origin)
 
 
 def _value_of(tx: Any, variable: Any, *, in_list: bool = False) -> Any:
@@ -156,15 +160,17 @@ def _value_of(tx: Any, variable: Any, *, in_list: bool = False) -> Any:
     if isinstance(variable, variables.BaseListVariable):
         items = [_value_of(tx, item, in_list=True) for item in variable.items]
         return items if isinstance(variable, variables.ListVariable) else tuple(items)
-    value = dynamo.object_of(variable)
+    value = dynamo_api.object_of(variable)
     if isinstance(value, dist.P2POp):
-        return dist.P2POp(*(_value_of(tx, dynamo.attribute_of(tx, variable, name)) for name in _P2P_FIELDS))
+        return dist.P2POp(
+            *(_value_of(tx, dynamo_api.attribute_of(tx, variable, name)) for name in _P2P_FIELDS)
+        )
     if isinstance(value, _GUARDED_BY_IDENTITY):
         if variable.source:
-            dynamo.guard_identity(variable.source)
+            dynamo_api.guard_identity(variable.source)
         return value
     if not variable.is_python_constant():
-        dynamo.break_graph(f"myext: cannot capture a collective with the argument {variable}")
+        dynamo_api.break_graph(f"myext: cannot capture a collective with the argument {variable}")
     return variable.as_python_constant()
 
 
@@ -185,37 +191,38 @@ def _variable_for(tx: Any, value: Any, origin: int) -> Any:
     return _Object(value, origin)
 
 
-def _build(build: Callable[..., Any], builder: Any, value: Any) -> Any:
-    variable = build(builder, value)
+def _build(build: Callable[..., Any], self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    variable = build(self, value, *args, **kwargs)
     return (
         _adopted(variable, value)
-        if id(value) in _FUNCTIONS and not dynamo.takes_groups_as_inputs()
+        if id(value) in _FUNCTIONS and not dynamo_api.takes_groups_as_inputs()
         else variable
     )
 
 
-def _group_attribute(look_up: Callable[..., Any], variable: Any, tx: Any, name: str) -> Any:
-    is_plain_group = type(dynamo.object_of(variable)) is dist.ProcessGroup
-    if not (is_plain_group and reader.COLLECTIVE_NAME.fullmatch(name)) or dynamo.takes_groups_as_inputs():
-        return look_up(variable, tx, name)
+def _group_attribute(
+    look_up: Callable[..., Any], self: Any, tx: Any, name: str, *args: Any, **kwargs: Any
+) -> Any:
+    is_method = COLLECTIVE_NAME.fullmatch(name) and type(dynamo_api.object_of(self)) is dist.ProcessGroup
+    if not is_method or dynamo_api.takes_groups_as_inputs():
+        return look_up(self, tx, name, *args, **kwargs)
 
     def method(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         return getattr(group, name)(*args, **kwargs)
 
-    return variables.LambdaVariable(
-        lambda *args, **kwargs: _begin_call(tx, method, [variable, *args], kwargs)
-    )
+    return variables.LambdaVariable(lambda *args, **kwargs: _begin_call(tx, method, [self, *args], kwargs))
 
 
-def _end_graph(end: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
-    Frame.require_completeness(graph)
-    return end(graph, *args, **kwargs)
+def _end_graph(end: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    Frame.require_completeness(self)
+    return end(self, *args, **kwargs)
 
 
-def install() -> None:
-    for function in (*_COLLECTIVES, *_OBJECT_COLLECTIVES, dist.batch_isend_irecv):
-        dynamo.never_compile(function)
-    reader.recorder_finders.insert(0, current_recorder)
-    dynamo.wrap_building(_build)
-    dynamo.wrap_group_attributes(_group_attribute)
-    dynamo.wrap_ending(_end_graph)
+PATCHES = (
+    hook(VariableBuilder, "_wrap", _build),
+    hook(dynamo_api.GROUP_VARIABLE, dynamo_api.GETATTR, _group_attribute),
+    hook(OutputGraph, "compile_subgraph", _end_graph),  # At a return or a graph break.
+)
+for _function in (*COLLECTIVE_FUNCTIONS, *_OBJECT_COLLECTIVES, dist.batch_isend_irecv):
+    dynamo_api.never_compile(_function)
+reader.recorder_finders.insert(0, current_recorder)

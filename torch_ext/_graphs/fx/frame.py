@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch import SymInt, Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import exc, variables
 
-from torch_ext._compat import dynamo
 from torch_ext._compat.dispatch import tree_map_only
-from torch_ext._compat.dynamo import variables
 from torch_ext._compat.functional import FUNCTIONAL_OPS
 from torch_ext._compat.groups import open_batches
-from torch_ext._graphs.fx import reader
+from torch_ext._graphs.fx import dynamo_api, reader
 from torch_ext._graphs.fx.functional import MARK
 from torch_ext._graphs.fx.ops import OPS
 from torch_ext._graphs.fx.recorder import Recorder
@@ -53,34 +53,32 @@ class Frame(Recorder):
     def begin_call(self) -> int:
         self._calls += 1
         if reason := self._left_to_eager.get(self._calls):
-            dynamo.break_graph(reason)
+            dynamo_api.break_graph(reason)
         return self._calls
 
     def leave_to_eager(self, origin: int, which: str) -> NoReturn:
         self._left_to_eager[origin] = reason = f"myext: cannot capture a call {which}"
-        dynamo.restart(reason)
+        dynamo_api.restart(reason)
 
     def run(self, tx: Any, origin: int, function: Callable[[], Any]) -> Any:
         """Runs torch.distributed's code, and records the calls that it makes."""
         token, known = _running.set(self), len(self.works)
         try:
-            with tx.fake_mode, dynamo.enable_python_dispatcher(), reader.intercepting():
+            with tx.fake_mode, enable_python_dispatcher(), reader.intercepting():
                 return function()
-        except Exception as error:
-            if dynamo.is_own_exception(error):
-                raise
-            dynamo.break_graph(
-                f"{type(error).__name__}: {error}"
-            )  # Eager then raises it, if it is one there.
+        except exc.TorchDynamoException:
+            raise
+        except Exception as error:  # Eager then raises it, if it is one there.
+            dynamo_api.break_graph(f"{type(error).__name__}: {error}")
         finally:
             _running.reset(token)
             self._origins.update(dict.fromkeys(self.works[known:], origin))
 
     def stand_in(self, tx: Any, variable: Any) -> Any:
         """A value that only this variable has."""
-        value = dynamo.example_of(variable)
+        value = dynamo_api.example_of(variable)
         if isinstance(value, Tensor):
-            with tx.fake_mode, dynamo.enable_python_dispatcher():
+            with tx.fake_mode, enable_python_dispatcher():
                 value = torch.empty(value.shape, dtype=value.dtype, device=value.device)
             self._owners[value.untyped_storage()] = value
         self._variables[id(value)] = value, variable
@@ -104,15 +102,15 @@ class Frame(Recorder):
         return self.variable_for(self.emit(torch.ops.aten.view.dtype, base, value.dtype))
 
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> Any:
-        tx = dynamo.current_translator()
-        if op is OPS.start.default and (control_flow := dynamo.enclosing_control_flow(tx)):
-            dynamo.break_graph(
+        tx = dynamo_api.current_translator()
+        if op is OPS.start.default and (control_flow := dynamo_api.enclosing_control_flow(tx)):
+            dynamo_api.break_graph(
                 f"myext: cannot capture {args[0]} inside {control_flow}, where torch allows no side effects. "
                 "Only calls that have a functional form can be there"
             )
         args = tree_map_only((Tensor, SymInt), lambda value: self.variable_for(value).as_proxy(), args)
         return self._value_of(
-            tx, dynamo.add_node(tx, op, args, kwargs, MARK if op in FUNCTIONAL_OPS else None)
+            tx, dynamo_api.add_node(tx, op, args, kwargs, MARK if op in FUNCTIONAL_OPS else None)
         )
 
     def _value_of(self, tx: Any, result: Any) -> Any:

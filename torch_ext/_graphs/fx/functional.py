@@ -30,7 +30,9 @@ def as_functional(call: Call, emit: Callable[..., Any]) -> list[Tensor] | None:
     def collective(name: str, tensor: Tensor, *arguments: Any) -> Tensor:
         if name != "all_reduce":  # That one makes a contiguous copy anyway.
             tensor = emit(_aten.contiguous.default, tensor)
-        started = emit(functional.op_named(name), tensor, *arguments, call.group.group_name)
+        started = emit(
+            getattr(torch.ops._c10d_functional, name).default, tensor, *arguments, call.group.group_name
+        )
         return emit(functional.WAIT_TENSOR, started)
 
     def splits(tensor: Tensor, given: Sequence[int]) -> Sequence[int]:

@@ -1,26 +1,21 @@
 """While a graph is being captured, hands the calls of a group's methods to a recorder, and makes none."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_ext._compat import c10d
 from torch_ext._compat.dispatch import OpOverload, TorchDispatchMode, outside_all_modes, tree_map_only
-from torch_ext._compat.patch import Patch
-from torch_ext._graphs.calls.call import FORM_OF_OP, Call, finished_work, op_result, read_call
+from torch_ext._compat.patch import Patch, applied
+from torch_ext._graphs.calls.call import Call, finished_work, op_result, read_call
 from torch_ext._graphs.calls.callers import refuse_object_collective
+from torch_ext._graphs.calls.forms import COLLECTIVE_NAME, FORM_OF_OP
 from torch_ext._graphs.fx.recorder import Recorder
 from torch_ext._graphs.fx.work import UnknownRank
 
-COLLECTIVE_NAME = re.compile(
-    r"_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|(monitored_)?barrier|i?send|i?recv)"
-    r"(?!.*object)(_\w+)?"
-)
 # Each says which recorder, if any, is at work in the calling thread.
 recorder_finders: list[Callable[[], Recorder | None]] = []
 
@@ -107,21 +102,19 @@ _PATCHES = (
         for name in vars(dist.ProcessGroup)
         if COLLECTIVE_NAME.fullmatch(name)
     ),
-    _patch(dist.ProcessGroup, c10d.START_COALESCING, lambda recorder, _, *args: recorder.start_batch(*args)),
-    _patch(dist.ProcessGroup, c10d.END_COALESCING, lambda recorder, _, *args: recorder.end_batch(*args)),
+    _patch(dist.ProcessGroup, "_start_coalescing", lambda recorder, _, *args: recorder.start_batch(*args)),
+    _patch(dist.ProcessGroup, "_end_coalescing", lambda recorder, _, *args: recorder.end_batch(*args)),
     *(_patch(dist.Work, name, _refuse_earlier_work) for name in ("wait", "get_future", "is_completed")),
-    _patch(dist.distributed_c10d, c10d.PICKLER, _refuse_objects),
-    *(_patch(dist.distributed_c10d, name, _pass_unknown_rank) for name in c10d.READERS_OF_SOURCE_RANK),
+    _patch(dist.distributed_c10d, "_object_to_tensor", _refuse_objects),
+    # dist.recv passes the sender's rank to these.
+    _patch(dist.distributed_c10d, "get_global_rank", _pass_unknown_rank),
+    _patch(dist.distributed_c10d, "_check_not_self_rank", _pass_unknown_rank),
 )
 
 
-@contextmanager
-def intercepting() -> Iterator[None]:
+def intercepting() -> AbstractContextManager:
     """The patches last only as long as a capture, so eager calls never pay for them."""
-    with ExitStack() as stack:
-        for patch in _PATCHES:
-            stack.enter_context(patch)
-        yield
+    return applied(_PATCHES)
 
 
 def has_own_methods(arguments: Sequence[Any]) -> bool:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torch_ext._compat.dispatch import outside_all_modes
+from torch_ext._graphs import adapters
 from torch_ext._graphs.calls.call import Call, plain_factor
 from torch_ext._graphs.fx.functional import as_functional
 from torch_ext._graphs.fx.ops import OPS
@@ -27,6 +28,7 @@ class Recorder:
 
     def record(self, call: Call) -> CapturedWork | None:
         """Returns what the group's method would."""
+        adapters.prepare_compilers()
         if any(tensor.layout != torch.strided for tensor in (*call.outputs, *call.inputs)):
             raise RuntimeError(f"myext: cannot capture {call.form.kind} of a sparse tensor. Use to_dense()")
         batch = self._batches.get(call.group.group_name)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torch_ext._compat import c10d
+from torch_ext._graphs.calls.call import WorkWithSource
 
 
 class UnknownRank:
@@ -24,7 +24,7 @@ class UnknownRank:
     __mul__ = __rmul__ = __mod__ = __floordiv__ = _refuse
 
 
-class CapturedWork(c10d.WorkWithSource):
+class CapturedWork(WorkWithSource):
     """`record_wait` puts the wait into the graph, given its timeout in milliseconds."""
 
     def __init__(self, kind: str, outputs: list[Tensor], record_wait: Callable[[int], None] | None) -> None:

@@ -5,7 +5,6 @@ A replay calls the same collective with the same arguments, so torch supplies th
 
 import functools
 import json
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -14,14 +13,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.library import Library
 
-from torch_ext._compat import functional, jit
+from torch_ext._compat import functional
 from torch_ext._compat.dispatch import OpOverload, schema_of, short_name, tree_leaves, tree_map_only
 from torch_ext._compat.functional import FUNCTIONAL_OPS
 from torch_ext._compat.groups import default_group, group_named
-from torch_ext._compat.nn_functional import NN_FUNCTIONAL, NN_FUNCTIONS
+from torch_ext._compat.patch import Patch
 from torch_ext._graphs.calls.call import factor_as_tensor
+from torch_ext._graphs.imports import when_imported
 from torch_ext._graphs.jit import graph, kernels
 from torch_ext._graphs.jit.callers import is_counting
+from torch_ext._graphs.jit.nn_functional import NN_FUNCTIONAL, NN_FUNCTIONS
 from torch_ext._graphs.jit.writes import hide_writes, record_writes
 
 _POINT_TO_POINT = ("isend", "irecv", "batch_p2p_ops")
@@ -90,12 +91,8 @@ def _of_unknown_origin(result: Any, args: Sequence[Any]) -> Any:
     return result
 
 
-def _is_recorded() -> bool:
-    return not graph.open_function() and not is_counting()
-
-
 def _trace_functional(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    if short_name(op) in _POINT_TO_POINT and _is_recorded():
+    if short_name(op) in _POINT_TO_POINT and kernels.is_recorded():
         raise RuntimeError(
             f"myext: {op.name()} is torch.compile's form of send and recv, and cannot be traced. "
             "Use dist.isend, dist.irecv or dist.batch_isend_irecv"
@@ -110,7 +107,7 @@ def _trace_functional(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def _trace_wait(tensor: Tensor) -> Tensor:
-    value = graph.record("wait_tensor", tensor) if _is_recorded() else graph.value_of(tensor)
+    value = graph.record("wait_tensor", tensor) if kernels.is_recorded() else graph.value_of(tensor)
     result = kernels.run_untraced(functional.WAIT_TENSOR, tensor)
     graph.bind(result, value)
     return result
@@ -118,39 +115,23 @@ def _trace_wait(tensor: Tensor) -> Tensor:
 
 def _trace_wrap(tensor: Tensor) -> Tensor:
     """Eager defers the wait to the first use of the wrapper. A graph has no wrappers, so it waits here."""
-    _make_gather_dim_traceable()
     tensor = _trace_wait(tensor)
     with graph.paused():
-        wrapper = functional.wrap_tensor(tensor)
+        wrapper = torch.ops._c10d_functional._wrap_tensor_autograd(tensor)
     for alias in (wrapper, wrapper.elem):
         graph.bind(alias, graph.value_of(tensor))
     return wrapper
 
 
-@functools.cache
-def _make_gather_dim_traceable() -> None:
-    """all_gather along another dimension ends in a helper that asserts on traced sizes."""
-
-    def traceable(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def chunk_cat(gathered: Tensor, group_size: int, gather_dim: int) -> Tensor:
-            if torch.jit.is_tracing():
-                return torch.cat(gathered.chunk(group_size), gather_dim)
-            return original(gathered, group_size, gather_dim)
-
-        return chunk_cat
-
-    functional.wrap_chunk_cat(traceable)
-
-
-def _wrap_nn_function(function: type[torch.autograd.Function]) -> None:
-    for name, (class_name, written_index) in NN_FUNCTIONS.items():
-        if (function.__module__, function.__name__) == (NN_FUNCTIONAL, class_name):
-            apply = functools.partial(_apply_nn_function, function.apply, name, written_index)
-            function.apply = staticmethod(apply)  # type: ignore[method-assign, assignment]
+def _chunk_cat(original: Callable[..., Tensor], gathered: Tensor, group_size: int, gather_dim: int) -> Tensor:
+    """all_gather along another dimension ends in this helper, which asserts on traced sizes."""
+    if torch.jit.is_tracing():
+        return torch.cat(gathered.chunk(group_size), gather_dim)
+    return original(gathered, group_size, gather_dim)
 
 
 def _apply_nn_function(apply: Callable[..., Any], name: str, written_index: int | None, *args: Any) -> Any:
-    if not jit.is_tracing():
+    if not torch.jit.is_tracing():
         return apply(*args)
     written = [] if written_index is None else _tensors_in(args[written_index])
     # Split sizes computed from shapes are tensors while tracing.
@@ -163,21 +144,12 @@ def _apply_nn_function(apply: Callable[..., Any], name: str, written_index: int 
     return _trace(name, plain, written, lambda: apply(*plain))
 
 
-def _wrap_nn_functions() -> None:
-    """Left alone, these Functions become Python nodes, which cannot be saved.
-
-    Their module binds the default group as it is imported, so it must not be imported on the user's behalf.
-    """
-    if module := sys.modules.get(NN_FUNCTIONAL):
-        for class_name, _ in NN_FUNCTIONS.values():
-            _wrap_nn_function(getattr(module, class_name))
-        return
-
-    def on_subclass(cls: type[torch.autograd.Function], **kwargs: Any) -> None:
-        super(torch.autograd.Function, cls).__init_subclass__(**kwargs)
-        _wrap_nn_function(cls)
-
-    torch.autograd.Function.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment, method-assign]
+def _patch_nn_functions(module: Any) -> None:
+    """Left alone, these Functions become Python nodes, which cannot be saved."""
+    for name, (class_name, written_index) in NN_FUNCTIONS.items():
+        function = getattr(module, class_name)
+        apply = functools.partial(_apply_nn_function, function.apply, name, written_index)
+        Patch(function, "apply", staticmethod(apply)).apply()
 
 
 def register() -> list[Library]:
@@ -189,5 +161,9 @@ def register() -> list[Library]:
     libraries[functional.NAMESPACE].impl("wait_tensor", _trace_wait, "Tracer")
     # The kernel may come before the op is defined.
     libraries[functional.NAMESPACE].impl(functional.WRAP_TENSOR, _trace_wrap, "Tracer")
-    _wrap_nn_functions()
+    # It binds the default group as it is imported, so it must not be imported on the user's behalf.
+    when_imported(NN_FUNCTIONAL, _patch_nn_functions)
+    when_imported(
+        functional.MODULE, lambda module: Patch.wrapping(module, "_maybe_view_chunk_cat", _chunk_cat).apply()
+    )
     return list(libraries.values())

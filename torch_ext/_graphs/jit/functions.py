@@ -1,5 +1,6 @@
 """Traces through autograd.Functions, which the tracer otherwise records as opaque calls into Python."""
 
+import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -7,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import FunctionCtx
+from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
 
-from torch_ext._compat import autograd, jit
 from torch_ext._compat.functional import is_dtensor
 from torch_ext._compat.patch import Patch
 from torch_ext._graphs.jit import graph
@@ -30,7 +30,7 @@ def _inline(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     inputs = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
     context: Any = FunctionCtx()
     context.needs_input_grad = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-    takes_context = autograd.forward_takes_context(function)
+    takes_context = function.setup_context is _SingleLevelFunction.setup_context
     with torch.no_grad():
         result = function.forward(*([context] if takes_context else []), *args, **kwargs)
     refuse_dtensors([*inputs, *(result if isinstance(result, tuple) else [result])])
@@ -50,12 +50,18 @@ def _inline(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-    if _inlining.get() and jit.is_tracing():
+    if _inlining.get() and torch.jit.is_tracing():
         return _inline(function, args, kwargs)
-    return autograd.unpatched_apply(function, _patch.original)(*args, **kwargs)
+    if _patch.owner is Function:
+        return _patch.original.__get__(None, function)(*args, **kwargs)
+    return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
 
 
-_patch = Patch(autograd.OWNER_OF_APPLY, "apply", classmethod(_apply))
+# Up to torch 2.13 Function.apply is Python and ends in super().apply. Patching the base class there also
+# reaches the aliases made earlier, as in `gather = Gather.apply`.
+_patch = Patch(
+    _SingleLevelFunction if inspect.ismethod(Function.apply) else Function, "apply", classmethod(_apply)
+)
 
 
 @contextmanager

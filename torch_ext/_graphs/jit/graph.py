@@ -6,42 +6,43 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import ListType, Node, Value
 
-from torch_ext._compat import jit
 from torch_ext._compat.dispatch import schema_of
-from torch_ext._compat.jit import ListType, Node, Value
+
+_bindings: Any = torch._C  # Its stubs leave most of the tracer out.
 
 
 def current() -> Any:
     """The Graph being traced, or None."""
-    state = jit.tracing_state()
+    state = _bindings._get_tracing_state()
     return state.graph() if state else None
 
 
 @contextmanager
 def paused() -> Iterator[None]:
-    state = jit.tracing_state()
+    state = _bindings._get_tracing_state()
     if state is None:  # Setting the state asserts inside a dispatch mode.
         yield
         return
-    jit.set_tracing_state(None)
+    _bindings._set_tracing_state(None)
     try:
         yield
     finally:
-        jit.set_tracing_state(state)
+        _bindings._set_tracing_state(state)
 
 
 def bind(tensor: Tensor, value: Value) -> None:
     """Makes later uses of `tensor` read `value`."""
     value.inferTypeFrom(tensor)
-    jit.set_value_trace(tensor, value)
+    _bindings._set_value_trace(tensor, value)
 
 
 def value_of(operand: Any) -> Value:
     if isinstance(operand, Value):
         return operand
     if isinstance(operand, Tensor):
-        return jit.value_trace(operand)
+        return _bindings._get_value_trace(operand)
     if isinstance(operand, list | tuple):
         return _list(operand, ListType.ofInts())
     return current().insertConstant(operand)

@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C import Value
 from torch.library import Library
 
 from torch_ext._backend.inspection import marking_calls_as_traced
 from torch_ext._compat.dispatch import OpOverload
-from torch_ext._compat.groups import coalescing_methods, replace_coalescing_methods
-from torch_ext._compat.jit import Value
+from torch_ext._compat.patch import Patch
 from torch_ext._graphs.calls import groups
-from torch_ext._graphs.calls.call import FORM_OF_OP, finished_work, op_result, read_call, work_in
+from torch_ext._graphs.calls.call import finished_work, op_result, read_call, work_in
 from torch_ext._graphs.calls.callers import refuse_object_collective
+from torch_ext._graphs.calls.forms import FORM_OF_OP
 from torch_ext._graphs.jit import graph
 from torch_ext._graphs.jit.callers import is_counting
 from torch_ext._graphs.jit.local import answering_locally, is_answering_locally, must_not_communicate
@@ -66,41 +67,46 @@ def _trace_collective(op: OpOverload, *args: Any) -> Any:
     return op_result(op, args, TracedWork(work_in(result), call.outputs, handles))
 
 
-def _wrap_coalescing() -> None:
-    """Coalescing bypasses the dispatcher, yet batch_isend_irecv waits only for the Work that ends it."""
-    start, end = coalescing_methods()
-
-    def is_recorded() -> bool:
-        return graph.current() is not None and not graph.open_function() and not is_counting()
-
-    def is_local() -> bool:
-        return is_answering_locally() or (graph.current() is not None and must_not_communicate())
-
-    def start_coalescing(group: dist.ProcessGroup, device_type: torch.device) -> None:
-        if is_recorded():
-            graph.record("start_coalescing", record_group(group), torch.device(device_type).type)
-            _batches.handles[group.group_name] = []
-        if not is_local():
-            start(group, device_type)
-
-    def end_coalescing(group: dist.ProcessGroup, device_type: torch.device) -> dist.Work:
-        if is_local():
-            work = finished_work([])
-        else:
-            work = (
-                end(group, device_type) if graph.current() is None else run_untraced(end, group, device_type)
-            )
-        if not is_recorded():
-            return work
-        batch = graph.record("end_coalescing", record_group(group), torch.device(device_type).type)
-        return TracedWork(work, [], [batch, *_batches.handles.pop(group.group_name, [])])
-
-    replace_coalescing_methods(start_coalescing, end_coalescing)
+def is_recorded() -> bool:
+    return graph.current() is not None and not graph.open_function() and not is_counting()
 
 
-def register() -> list[Library]:
+def _is_local() -> bool:
+    return is_answering_locally() or (graph.current() is not None and must_not_communicate())
+
+
+def _start_coalescing(
+    start: Callable[..., None], group: dist.ProcessGroup, device_type: torch.device
+) -> None:
+    if is_recorded():
+        graph.record("start_coalescing", record_group(group), torch.device(device_type).type)
+        _batches.handles[group.group_name] = []
+    if not _is_local():
+        start(group, device_type)
+
+
+def _end_coalescing(
+    end: Callable[..., dist.Work], group: dist.ProcessGroup, device_type: torch.device
+) -> dist.Work:
+    if _is_local():
+        work = finished_work([])
+    else:
+        work = end(group, device_type) if graph.current() is None else run_untraced(end, group, device_type)
+    if not is_recorded():
+        return work
+    batch = graph.record("end_coalescing", record_group(group), torch.device(device_type).type)
+    return TracedWork(work, [], [batch, *_batches.handles.pop(group.group_name, [])])
+
+
+# Coalescing bypasses the dispatcher, yet batch_isend_irecv waits only for the Work that ends it.
+COALESCING_PATCHES = (
+    Patch.wrapping(dist.ProcessGroup, "_start_coalescing", _start_coalescing),
+    Patch.wrapping(dist.ProcessGroup, "_end_coalescing", _end_coalescing),
+)
+
+
+def register() -> Library:
     library = Library("c10d", "IMPL")
     for op in FORM_OF_OP:
         library.impl(op, functools.partial(_trace_collective, op), "Tracer")
-    _wrap_coalescing()
-    return [library]
+    return library

@@ -8,14 +8,15 @@ import torch
 import torch.distributed as dist
 
 from torch_ext._compat import dispatch
-from torch_ext._compat.bookkeeping import is_bookkeeping
 from torch_ext._compat.dispatch import OpOverload, tree_leaves
 from torch_ext._compat.functional import FUNCTIONAL_OPS, WAIT_TENSOR, WRAP_TENSOR
 from torch_ext._compat.modes import HigherOrderOperator, Mode, is_faking, unset_fake_temporarily
 from torch_ext._compat.tensors import has_values, is_wrapper
 from torch_ext._graphs.calls.answers import answer
-from torch_ext._graphs.calls.call import FORM_OF_OP, Call, finished_work, op_result, read_call
+from torch_ext._graphs.calls.bookkeeping import is_bookkeeping
+from torch_ext._graphs.calls.call import Call, finished_work, op_result, read_call
 from torch_ext._graphs.calls.callers import frames, object_collective
+from torch_ext._graphs.calls.forms import FORM_OF_OP
 from torch_ext._graphs.jit import graph
 from torch_ext._graphs.jit.callers import is_counting
 from torch_ext._graphs.jit.options import COMMUNICATE

@@ -1,12 +1,7 @@
-"""The `myext::` ops that traces contain, and how each replays.
+"""How the `myext::` ops of a trace replay. `library` has their schemas."""
 
-Saved files name these schemas, so a schema is never changed or removed: add a new op instead.
-"""
-
-import functools
 import importlib
 import json
-from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
@@ -14,31 +9,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.library import Library
 
 from torch_ext._compat import functional
 from torch_ext._compat.dispatch import schema_of
 from torch_ext._compat.groups import group_named
-from torch_ext._compat.nn_functional import NN_FUNCTIONAL, NN_FUNCTIONS
 from torch_ext._graphs.calls import groups
 from torch_ext._graphs.calls.batches import end_batch, start_batch
-from torch_ext._graphs.calls.call import FORMS, Call, Form, finished_work, make_reduce_op
+from torch_ext._graphs.calls.call import Call, finished_work, make_reduce_op
+from torch_ext._graphs.calls.forms import Form
 from torch_ext._graphs.jit.local import answering_locally, must_not_communicate
+from torch_ext._graphs.jit.nn_functional import NN_FUNCTIONAL, NN_FUNCTIONS
 
-_WORK = "__torch__.torch.classes.c10d.Work"
-_TYPE_OF_FIELD = {
-    "async_op": "bool",
-    "device_ids": "int[]",
-    "factor": "Tensor?",
-    "input_splits": "int[]",
-    "output_splits": "int[]",
-    "peer": "int",
-    "reduce_op": "str",
-    "root": "int",
-    "tag": "int",
-    "timeout_ms": "int",
-    "wait_all_ranks": "bool",
-}
+start_coalescing = start_batch
 
 
 def _replay_scope() -> Any:
@@ -46,26 +28,26 @@ def _replay_scope() -> Any:
     return answering_locally() if must_not_communicate() else nullcontext()
 
 
-def _group(ranks: list[int], index: int, rank: int, world_size: int) -> str:
+def group(ranks: list[int], index: int, rank: int, world_size: int) -> str:
     return groups.find(ranks, index, rank, world_size).group_name
 
 
-def _collective(form: Form, outputs: list[Tensor], inputs: list[Tensor], group: str, *values: Any) -> Any:
+def collective(form: Form, outputs: list[Tensor], inputs: list[Tensor], group: str, *values: Any) -> Any:
     fields = dict(zip(form.fields, values, strict=True))
     with torch.no_grad(), _replay_scope():
-        work = form.issue(Call(form, group_named(group), outputs, inputs, **fields))
+        work = Call(form, group_named(group), outputs, inputs, **fields).issue()
     return (work or finished_work(outputs)).boxed()
 
 
-def _wait(work: Any, timeout_ms: int) -> None:
+def wait(work: Any, timeout_ms: int) -> None:
     dist.Work.unbox(work).wait(timedelta(milliseconds=timeout_ms))
 
 
-def _end_coalescing(group: str, device_type: str) -> Any:
+def end_coalescing(group: str, device_type: str) -> Any:
     return (end_batch(group, device_type) or finished_work([])).boxed()
 
 
-def _differentiable(name: str, tensors: list[Tensor], group: str, arguments: str) -> list[Tensor]:
+def differentiable(name: str, tensors: list[Tensor], group: str, arguments: str) -> list[Tensor]:
     def decode(marker: dict[str, Any]) -> Any:
         match marker:
             case {"tensor": index}:
@@ -83,7 +65,7 @@ def _differentiable(name: str, tensors: list[Tensor], group: str, arguments: str
         if name in NN_FUNCTIONS:
             result = getattr(importlib.import_module(NN_FUNCTIONAL), NN_FUNCTIONS[name][0]).apply(*args)
         else:
-            functional.register_gradients()
+            importlib.import_module(functional.MODULE)  # It registers the gradients.
             namespace, op_name = name.split("::")
             op = getattr(getattr(torch.ops, namespace), op_name).default
             keywords = [argument.name for argument in schema_of(op).arguments]
@@ -91,7 +73,7 @@ def _differentiable(name: str, tensors: list[Tensor], group: str, arguments: str
     return [result] if isinstance(result, Tensor) else list(result)
 
 
-def _wait_tensor(tensor: Tensor) -> Tensor:
+def wait_tensor(tensor: Tensor) -> Tensor:
     return functional.WAIT_TENSOR(tensor)
 
 
@@ -109,33 +91,10 @@ class _ForwardOnly(torch.autograd.Function):
         )
 
 
-def _forward_only(output: Tensor, inputs: list[Tensor], function: str) -> Tensor:
+def forward_only(output: Tensor, inputs: list[Tensor], function: str) -> Tensor:
     return _ForwardOnly.apply(function, output, *inputs)
 
 
-def define() -> Library:
-    library = Library("myext", "FRAGMENT")
-
-    def add(schema: str, replay: Callable[..., Any], alias_analysis: str = "CONSERVATIVE") -> None:
-        # CONSERVATIVE marks a side effect: the optimiser never drops, merges or reorders the op.
-        name = library.define(schema, alias_analysis=alias_analysis)
-        library.impl(name, replay, "CompositeImplicitAutograd")
-
-    add("group(int[] ranks, int index, int rank, int world_size) -> str", _group)
-    for form in FORMS:
-        fields = ", ".join(f"{_TYPE_OF_FIELD[field]} {field}" for field in form.fields)
-        schema = f"{form.name}(Tensor[] outputs, Tensor[] inputs, str group, {fields}) -> {_WORK}"
-        add(schema, functools.partial(_collective, form))
-    add(f"wait({_WORK} work, int timeout_ms) -> ()", _wait)
-    add("start_coalescing(str group, str device_type) -> ()", start_batch)
-    add(f"end_coalescing(str group, str device_type) -> {_WORK}", _end_coalescing)
-    add("differentiable(str name, Tensor[] tensors, str group, str arguments) -> Tensor[]", _differentiable)
-    add("wait_tensor(Tensor tensor) -> Tensor", _wait_tensor)
-    # Alias analysis does not look inside a list, so each tensor that a collective writes passes through this.
-    add("written_(Tensor(a!) tensor) -> Tensor(a!)", lambda tensor: tensor, "FROM_SCHEMA")
-    add(
-        "forward_only(Tensor(a) output, Tensor[] inputs, str function) -> Tensor(a)",
-        _forward_only,
-        "FROM_SCHEMA",
-    )
-    return library
+def written_(tensor: Tensor) -> Tensor:
+    """Alias analysis does not look inside a list, so what a collective writes passes through this."""
+    return tensor

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import Value
 
-from torch_ext._compat import c10d
-from torch_ext._compat.jit import Value
+from torch_ext._graphs.calls.call import WorkWithSource
 from torch_ext._graphs.jit import graph
 
 
@@ -39,7 +39,7 @@ class _FinishedFuture(torch.futures.Future):
         return _FinishedFuture(callback(self))
 
 
-class TracedWork(c10d.WorkWithSource):
+class TracedWork(WorkWithSource):
     """Stands for `work`, or for a finished one if that is None. Waiting records a wait for `handles`."""
 
     def __init__(self, work: dist.Work | None, outputs: list[Tensor], handles: Sequence[Value] = ()) -> None:
@@ -94,7 +94,7 @@ class TracedWork(c10d.WorkWithSource):
                 torch.jit.TracerWarning,
                 stacklevel=2,
             )
-        return c10d.source_rank(self._work)
+        return self._work._source_rank()
 
 
 class LocalReceive(TracedWork):

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch._C import Node, Value, parse_schema
 
-from torch_ext._compat.dispatch import parse_schema
-from torch_ext._compat.jit import Node, Value
 from torch_ext._graphs.jit import graph
 
 _ACCUMULATING = {

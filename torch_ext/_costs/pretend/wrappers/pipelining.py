@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage, schedules, stage
 
+from torch_ext._backend.relabel import backend_renamed
 from torch_ext._compat.modes import unset_fake_temporarily
-from torch_ext._compat.relabel import backend_renamed
 from torch_ext._costs.pretend.snapshot import Hooks, Snapshot
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from torch_ext._compat import groups
+from torch_ext._compat.patch import Patch
 
 
 def backend_by_device(backend: str) -> dict[str, str]:
@@ -65,9 +66,8 @@ def _guard_ddp_logger() -> None:
 
     So our groups go without that name while it looks. It does not tell which group it is for.
     """
-    log = dist.Logger.set_construction_data_and_log
 
-    def guarded(*arguments: Any, **named: Any) -> None:
+    def guarded(log: Any, *arguments: Any, **named: Any) -> None:
         posing = list(filter(_poses_as_gloo, c10d._world.pg_map))  # Split groups inherit the name.
         try:
             for group in posing:
@@ -77,4 +77,4 @@ def _guard_ddp_logger() -> None:
             for group in posing:
                 dist.ProcessGroup._set_default_backend(group, dist.ProcessGroup.BackendType.GLOO)
 
-    dist.Logger.set_construction_data_and_log = guarded  # type: ignore[method-assign]
+    Patch.wrapping(dist.Logger, "set_construction_data_and_log", guarded).apply()

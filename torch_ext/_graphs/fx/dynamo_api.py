@@ -1,31 +1,24 @@
 """The inside of dynamo, which reads a program's bytecode and holds a variable in place of each value."""
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import exc, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables import distributed, script_object
-from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
-
-from torch_ext._compat.wrapping import wrap
-
-__all__ = ["enable_python_dispatcher", "variables"]
+from torch._dynamo.variables.builder import wrap_fx_proxy
 
 current_translator = InstructionTranslator.current_tx
 
 _CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan", "associative_scan")
-_GETATTR = (
+GETATTR = (
     "tp_getattro_impl" if hasattr(variables.VariableTracker, "tp_getattro_impl") else "var_getattr"
 )  # 2.14
-_GROUP_VARIABLE = (
+GROUP_VARIABLE = (
     getattr(distributed, "ProcessGroupVariable", None)  # Up to torch 2.11.
     or getattr(script_object, "TorchScriptObjectVariable", None)  # Up to 2.13.
     or getattr(script_object, "CustomClassObjectVariable", None)
@@ -54,22 +47,7 @@ class ObjectVariable(variables.VariableTracker):
 
 
 def attribute_of(translator: Any, variable: Any, name: str) -> Any:
-    return getattr(variable, _GETATTR)(translator, name)
-
-
-def wrap_building(wrapper: Callable[..., Any]) -> None:
-    """Wraps the method that makes the variable for a value, given the builder and the value."""
-    wrap(VariableBuilder, "_wrap", wrapper)
-
-
-def wrap_ending(wrapper: Callable[..., Any]) -> None:
-    """Wraps the method that ends a graph, at a return or a graph break, given the graph."""
-    wrap(OutputGraph, "compile_subgraph", wrapper)
-
-
-def wrap_group_attributes(wrapper: Callable[..., Any]) -> None:
-    """Wraps the lookup of a group's attribute, given the variable, the translator and the name."""
-    wrap(_GROUP_VARIABLE, _GETATTR, wrapper)
+    return getattr(variable, GETATTR)(translator, name)
 
 
 def break_graph(reason: str) -> NoReturn:
@@ -85,10 +63,6 @@ def never_compile(function: Any) -> None:
 def restart(reason: str) -> NoReturn:
     """Reads the frame again from its start. Only the speculation log is kept."""
     raise exc.RestartAnalysis(restart_reason=reason)
-
-
-def is_own_exception(error: Exception) -> bool:
-    return isinstance(error, exc.TorchDynamoException)
 
 
 def guard_identity(source: Any) -> None:

@@ -8,11 +8,11 @@ from types import ModuleType
 from typing import Any
 
 
-class _Watcher:
+class _ImportWatcher:
     """A finder that lets the others find the module, and calls back after its body has run."""
 
     def __init__(self) -> None:
-        self.callbacks: dict[str, Callable[[], None]] = {}
+        self.callbacks: dict[str, list[Callable[[Any], object]]] = {}
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
@@ -28,20 +28,21 @@ class _Watcher:
 
             def execute_and_call_back(module: ModuleType) -> None:
                 execute(module)
-                if module.__name__ == name and name in self.callbacks:
-                    self.callbacks.pop(name)()
+                for callback in self.callbacks.pop(name, ()) if module.__name__ == name else ():
+                    callback(module)
 
             spec.loader.exec_module = execute_and_call_back
         return spec
 
 
-_watcher = _Watcher()
+_watcher = _ImportWatcher()
 
 
-def when_imported(name: str, callback: Callable[[], None]) -> None:
-    """Calls back at once if the module is imported already."""
+def when_imported(name: str, callback: Callable[[Any], object]) -> None:
+    """Calls back with the module, at once if it is imported already."""
     if name in sys.modules:
-        return callback()
-    _watcher.callbacks[name] = callback
+        callback(sys.modules[name])
+        return
+    _watcher.callbacks.setdefault(name, []).append(callback)
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
