@@ -1,6 +1,6 @@
 """A pytest plug-in that runs each test whose ranks span hosts once on each network engine.
 
-Those are the tests with such a `placement`, and those marked `between_hosts`.
+Those are the tests with such a `placement`, and those marked `between_hosts`. The second engine is `slow`.
 """
 
 import pytest
@@ -14,7 +14,9 @@ def _spans_hosts(placement):
 
 def pytest_generate_tests(metafunc):
     if "placement" in metafunc.fixturenames or metafunc.definition.get_closest_marker("between_hosts"):
-        metafunc.parametrize("engine", ENGINES, indirect=True)
+        metafunc.parametrize(
+            "engine", [ENGINES[0], pytest.param(ENGINES[1], marks=pytest.mark.slow)], indirect=True
+        )
 
 
 @pytest.hookimpl(tryfirst=True)

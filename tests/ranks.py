@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 # Ranks fork from a server that has done the imports but run nothing: quick, and safe for OpenMP and CUDA.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "expecttest", "tests.jobs", "tests.faults.jobs"])
+_CONTEXT.set_forkserver_preload(["tests.preload"])
 _store_url = None
 
 

@@ -1,122 +1,125 @@
-"""torch's private names are used only in torch_ext/_compat, and this torch has all of them."""
+"""Each name of torch that we use belongs to the owner that we expect, and takes the arguments that we pass.
+
+On a new torch, run this and test_patches.py first. A name in a branch for another version is listed here.
+"""
 
 import ast
-import gc
-import importlib
+import functools
+import inspect
 import pkgutil
 import re
-from pathlib import Path
+import textwrap
 
 import pytest
 import torch
 
+from tests.owners import OF_OTHER_VERSIONS, OWNERS
 from tests.sources import PACKAGE, imports_in, python_modules
 
-BRANCHING = ("fsdp2.py", "pipelining.py")  # Each version has only some of their names; checked on 2.13.
-FROM_2_15 = ("_parent_group",)  # In a branch that 2.13 does not take.
+ABSENT = object()
 
 
 def is_private(name):
     return name.startswith("_") and not name.endswith("__") and name.strip("_").isidentifier()
 
 
-def own_names(tree):
-    """What a module defines itself: functions, classes and the attributes of `self`."""
+def resolve(name):
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError):
+        return ABSENT
+
+
+def names_defined(tree):
+    """Functions, classes, their fields, and the attributes of `self` and `cls`."""
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             yield node.name
-        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "cls"):
             yield node.attr
+        elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+            yield node.target.id
 
 
-NATIVE_NAMES = set(own_names(ast.parse((PACKAGE / "_C.pyi").read_text())))
+@functools.cache
+def members_of(owner):
+    """Instances get most of theirs only when they are made, so the source of the class tells."""
+    found = set(dir(owner))
+    for base in getattr(owner, "__mro__", ()):
+        try:
+            found.update(names_defined(ast.parse(textwrap.dedent(inspect.getsource(base)))))
+        except (OSError, TypeError, SyntaxError):  # A class written in C++.
+            continue
+    return found
 
 
-def private_names_in(path, tree):
-    """Yields the line and spelling of each private name that is neither ours nor Python's."""
-    own = {*own_names(tree), *NATIVE_NAMES, "_getframe"}
-    for line, name, _ in imports_in(path, tree):
-        if name.startswith("torch.") and any(map(is_private, name.split("."))):
-            yield line, name
+def why_call_fails(function, call):
+    if any(isinstance(each, ast.Starred) for each in call.args) or any(
+        not each.arg for each in call.keywords
+    ):
+        return None
+    try:
+        inspect.signature(function).bind(*call.args, **{each.arg: each for each in call.keywords})
+    except ValueError:  # C++ shows no signature.
+        return None
+    except TypeError as error:
+        return str(error)
+    return None
+
+
+def faults_in(path, tree, owners, ours=frozenset()):
+    """A name written in full is looked up. A private attribute of a value must be one of `owners`' own."""
+    imported = {local: name for _, name, local in imports_in(path, tree) if name.split(".")[0] == "torch"}
+    imported |= {"torch": "torch"}
+    owners = [owner for owner in map(resolve, owners) if owner is not ABSENT]
+    calls = {node.func: node for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    yield from (name for name in imported.values() if resolve(name) is ABSENT)
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in own:
-            yield node.lineno, ast.unparse(node)
-        elif isinstance(node, ast.Constant) and re.fullmatch(r"torch\.[\w.]+|\w+::\w+", str(node.value)):
-            if any(map(is_private, re.split(r"\.|::", node.value))):
-                yield node.lineno, node.value
-        elif isinstance(node, ast.Call) and len(node.args) > 1 and isinstance(node.args[1], ast.Constant):
-            name = str(node.args[1].value)  # As in getattr.
-            if is_private(name) and name not in own:
-                yield node.lineno, name
+        if not isinstance(node, ast.Attribute | ast.Name):
+            continue
+        head, *rest = (spelling := ast.unparse(node)).split(".")
+        if head in imported and re.fullmatch(r"[\w.]+", spelling):
+            candidates = [resolve(name := ".".join([imported[head], *rest]))]
+            if candidates == [ABSENT] and not name.startswith("torch.ops."):
+                yield name
+        elif isinstance(node, ast.Attribute) and is_private(name := node.attr) and name not in ours:
+            holders = [owner for owner in owners if name in members_of(owner)]
+            if not holders:
+                yield name
+            methods = [inspect.getattr_static(owner, name, None) for owner in holders]
+            candidates = [functools.partial(each, None) for each in methods if inspect.isfunction(each)]
+        else:
+            continue
+        whys = [why_call_fails(each, calls[node]) for each in candidates if node in calls and callable(each)]
+        if whys and all(whys):
+            yield f"{name}: {whys[0]}"
 
 
 @pytest.mark.parametrize(
-    "source",
+    ("source", "fault"),
     [
-        "from torch._ops import OpOverload",
-        "from torch.utils import _pytree",
-        "import torch._dynamo",
-        "torch._C.Value",
-        "group._get_backend(device)",
-        "hasattr(tensor, '_local_tensor')",
-        "import_module('torch.distributed._functional_collectives')",
+        ("from torch._ops import Gone", "torch._ops.Gone"),
+        ("import torch.distributed as dist; dist.ProcessGroup._gone", "torch.distributed.ProcessGroup._gone"),
+        ("module._local_tensor", "_local_tensor"),  # DTensor has it, but no module does.
+        ("from torch.utils._pytree import tree_leaves; tree_leaves()", "tree_leaves: missing"),
+        ("module._get_name(1)", "_get_name: too many"),
     ],
 )
-def test_the_search_finds_each_way_to_use_a_private_name(source):
-    assert list(private_names_in(Path("module.py"), ast.parse(source)))
+def test_the_check_finds_a_wrong_owner_or_signature(source, fault):
+    [found] = set(faults_in(PACKAGE, ast.parse(f"{source}\nmodule._parameters"), ["torch.nn.Module"]))
+    assert fault in found
 
 
-def test_private_names_of_torch_are_used_only_in_compat():
-    found = [
-        f"{path}:{line} uses {name}"
-        for path, tree in python_modules()
-        if path.parts[0] != "_compat"
-        for line, name in private_names_in(path, tree)
-    ]
-    assert found == []
-
-
-def exists(name):
-    try:
-        pkgutil.resolve_name(name)
-    except (ImportError, AttributeError):
-        return False
-    return True
-
-
-def texts_of_torch():
-    """The names of its ops and of the members of its C++ classes, and its Python files."""
-    yield " ".join(torch._C._dispatch_get_all_op_names())
-    classes = [each for each in gc.get_objects() if type(each) is type(torch.distributed.Work)]
-    yield " ".join(name for each in classes for name in vars(each))
-    for pattern in ("*.pyi", "*.py"):
-        for file in Path(torch.__file__).parent.rglob(pattern):
-            yield file.read_text(errors="replace")
-
-
-def has_word(text, word):
-    return word in text and re.search(rf"\b{word}\b", text)
-
-
-def test_this_torch_has_every_name_that_compat_uses():
-    """A name written in full is looked up. An attribute of some value must be one that torch mentions."""
-    importlib.import_module("torch.distributed._functional_collectives")  # It defines an op.
-    missing, attributes = [], {}
-    for path, tree in python_modules():
-        if path.parts[0] != "_compat" or (
-            not torch.__version__.startswith("2.13.") and path.name in BRANCHING
-        ):
-            continue
-        imported = {local: name for _, name, local in imports_in(path, tree) if name.split(".")[0] == "torch"}
-        missing += [f"{path}: {name}" for name in imported.values() if not exists(name)]
-        for _, spelling in private_names_in(path, tree):
-            head, *rest = spelling.split(".")
-            if head in imported and all(part.isidentifier() for part in rest):
-                if not exists(name := ".".join([imported[head], *rest])):
-                    missing.append(f"{path}: {name}")
-            elif (name := re.split(r"\.|::", spelling)[-1]) not in FROM_2_15:
-                attributes[name] = path
-
-    for text in texts_of_torch():
-        attributes = {name: path for name, path in attributes.items() if not has_word(text, name)}
-    assert [*missing, *(f"{path}: {name}" for name, path in attributes.items())] == []
+def test_this_torch_has_what_we_use():
+    modules = list(python_modules())
+    ours = {name for _, tree in modules for name in names_defined(tree)} | {"_getframe"}
+    ours |= set(names_defined(ast.parse((PACKAGE / "_C.pyi").read_text())))
+    version = tuple(map(int, torch.__version__.split(".")[:2]))
+    excused = {name for name, has_it in OF_OTHER_VERSIONS.items() if not has_it(version)}
+    faults = {
+        f"{path}: {fault}"
+        for path, tree in modules
+        for fault in faults_in(path, tree, [*OWNERS[""], *OWNERS.get(path.as_posix(), ())], ours)
+        if fault.partition(":")[0].rpartition(".")[2] not in excused
+    }
+    assert sorted(faults) == []

@@ -1,21 +1,19 @@
 """Imports point up a list of layers, never down."""
 
+import graphlib
 import re
 
 from tests.sources import ROOT, imports_in, python_modules
 
 PYTHON_LAYERS = (
-    "__version__",
     "_text",
     "_compat",
-    "_C",
     "_backend",
     "_graphs",
     "_costs",
     "flops",
     "torchft",
     "_cli",
-    "__init__",
     "__main__",
 )
 CPP_LAYERS = (
@@ -69,12 +67,31 @@ def test_torch_and_python_stay_in_their_layers():
     assert [name for name, text in CPP_FILES.items() if "TORCH_VERSION" in text] == ["c10d/compat.h"]
 
 
+def python_imports():
+    """By module, the modules of the package that it imports, wherever it does so."""
+    trees = {
+        ".".join(("torch_ext", *path.with_suffix("").parts)): (path, tree) for path, tree in python_modules()
+    }
+    trees = {name.removesuffix(".__init__"): source for name, source in trees.items()}
+
+    def module_of(name):
+        return name if name in trees else name.rpartition(".")[0]
+
+    return {
+        module: {module_of(name) for _, name, _ in imports_in(*source)} & trees.keys() - {module, "torch_ext"}
+        for module, source in trees.items()
+        if module
+        != "torch_ext"  # It names the public objects for type checkers, and imports each on first use.
+    }
+
+
 def test_python_imports_point_only_up_the_list():
-    downward = []
-    for path, tree in python_modules():
-        allowed = PYTHON_LAYERS[: PYTHON_LAYERS.index(path.parts[0].removesuffix(".py")) + 1]
-        for line, name, _ in imports_in(path, tree):
-            package, layer, *_ = f"{name}.__init__".split(".")
-            if package == "torch_ext" and layer not in allowed:
-                downward.append(f"{path}:{line} imports {name}")
-    assert downward == []
+    def depth(module):
+        return PYTHON_LAYERS.index(module.split(".")[1])
+
+    imports = python_imports()
+    assert [(user, used) for user in imports for used in imports[user] if depth(used) > depth(user)] == []
+
+
+def test_no_python_import_goes_in_a_circle():
+    graphlib.TopologicalSorter(python_imports()).prepare()

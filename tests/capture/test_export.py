@@ -181,7 +181,7 @@ myext_fx::wait(Tensor handle, Tensor[] outputs, int timeout_ms, Tensor[]? after)
 myext_fx::wait_only(Tensor handle, int timeout_ms, Tensor[]? after) -> ()
 myext_fx::write_(Tensor(a!) target, Tensor value) -> ()""",
     )
-    manual = (ROOT / "docs/tracing.md").read_text()
+    manual = (ROOT / "docs/formats.md").read_text()
     assert [schema for schema in schemas if schema not in manual] == []
 
 
@@ -230,3 +230,55 @@ def test_the_example_exports_in_one_process_and_runs_on_real_ranks(tmp_path):
         [f"rank {rank}: the {name} gives eager's result: True" for name in ("mlp", "pipeline")]
         for rank in range(2)
     ]
+
+
+class WritesToData(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.ones(3))
+
+    def forward(self, x):
+        y, z, gathered = x * 2, x * 3, x.new_zeros(6)
+        dist.all_reduce(y.data)
+        dist.all_reduce(z.data[1:], async_op=True).wait()
+        dist.broadcast(z.data.add_(dist.get_rank()), 1)
+        dist.all_gather_into_tensor(gathered.data, y.data)
+        dist.all_reduce(self.total.data)
+        return torch.cat([y, z, gathered, self.total])
+
+
+def test_calls_on_data_are_right_under_strict_export_and_refused_otherwise():
+    def body(rank):
+        x = sample(rank, 0, (3,))
+        program = torch.export.export(WritesToData(), (x,), strict=True)
+        decomposed = loaded(saved(program)), loaded(saved(program.run_decompositions()))
+        for module in decomposed:
+            torch.testing.assert_close(module(x + 1), WritesToData()(x + 1), rtol=0, atol=0)
+        with pytest.raises(RuntimeError, match="fake tensor in the exported program"):
+            torch.export.export(WritesToData(), (x,))
+
+    run_job(body)
+
+
+def test_a_program_from_a_dry_run_keeps_its_batches():
+    def body(rank):
+        with torch_ext.dry_run(2):
+            return ops_in(torch.export.export(Calls(batched_ring), (sample(0, 0),)))
+
+    [ops] = run_job(body, 1, backend=None)
+    ours = [op.split(".")[1] for op in ops if op.startswith("myext_fx")]
+    assert ours[1:5] == ["start_batch", "start", "start", "end_batch"]
+
+
+@pytest.mark.stacks
+def test_the_default_onnx_exporter_gets_our_refusal():
+    def body(rank):
+        x = torch.ones(3)
+        assert torch.onnx.export(Calls(torch.neg).eval(), (x,)).model.graph.num_nodes() == 1
+        functional = Calls(lambda x: funcol.all_reduce(x, "sum", dist.group.WORLD) + 1)
+        for model in (Calls(reduced).eval(), functional.eval(), torch.export.export(Calls(reduced), (x,))):
+            with pytest.raises(RuntimeError, match=r"^myext: the model calls a collective") as error:
+                torch.onnx.export(model, (x,))
+            assert error.value.__context__ is None
+
+    run_job(body, 1)

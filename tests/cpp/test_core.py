@@ -12,6 +12,8 @@ import torch
 
 from torch_ext._backend.build.sources import UNITS
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
 CORE = [

@@ -15,6 +15,8 @@ import torch
 from tests.packaging.projects import copy_project, run
 from torch_ext._backend.build import loader
 
+pytestmark = pytest.mark.slow
+
 FIRST_PROGRAM = """
 import json, sys, torch, torch.distributed as dist
 dist.init_process_group("myext", store=dist.HashStore(), rank=0, world_size=1)

@@ -40,7 +40,8 @@ def test_a_program_that_does_not_use_us_behaves_as_without_the_package(monkeypat
         "torch_ext",
         "torch_ext._backend.register",
         "torch_ext._compat",
-        "torch_ext._backend.plugins",
+        "torch_ext._backend",
+        "torch_ext._compat.patch",
     }
 
 

@@ -3,6 +3,7 @@
 
 import io
 import re
+import time
 
 import pytest
 import torch
@@ -69,7 +70,10 @@ myext::wait(Work work, int timeout_ms) -> ()
 myext::wait_tensor(Tensor tensor) -> Tensor
 myext::written_(Tensor(a!) tensor) -> Tensor(a!)""",
     )
-    manual = (ROOT / "docs/tracing.md").read_text()
+    manual = (ROOT / "docs/formats.md").read_text()
+    for names, fields in re.findall(r"^\| (`\w+`.*) \| `(.+)` \|$", manual, re.MULTILINE):
+        for name in re.findall(r"\w+", names):
+            manual += f"myext::{name}(Tensor[] outputs, Tensor[] inputs, str group, {fields}) -> Work"
     assert [schema for schema in schemas if schema not in manual] == []
 
 
@@ -305,3 +309,37 @@ def test_a_sparse_all_reduce_replays():
         return loaded(saved(traced))(sample(rank, 1))
 
     torch.testing.assert_close(run_job(body, 2)[0], sample(0, 1).relu() + sample(1, 1).relu())
+
+
+def test_a_replay_never_returns_what_is_still_in_flight():
+    works = []
+
+    def leaves_the_wait_to_its_caller(x):
+        works.append(dist.all_reduce(y := x.clone(), async_op=True))
+        return y
+
+    def body(rank):
+        with torch_ext.dry_run():
+            traced = torch.jit.trace(leaves_the_wait_to_its_caller, torch.ones(2), check_trace=False)
+        time.sleep(0.2 * rank)
+        return traced(torch.ones(2)).tolist()
+
+    assert run_job(body, 2) == [[2, 2]] * 2
+
+
+def test_a_wait_on_the_other_side_of_a_function_is_refused():
+    works = []
+
+    class Start(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            works.append(dist.all_reduce(y := x.clone(), async_op=True))
+            return y
+
+    def waits_outside(x):
+        y = Start.apply(x)
+        works.pop().wait()
+        return y
+
+    with torch_ext.dry_run(2), pytest.raises(RuntimeError, match=r"one side of an autograd\.Function"):
+        torch.jit.trace(waits_outside, torch.ones(2))

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow
+
 TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
 
 # The tests that may fail, each with words that its failure must have.

@@ -25,6 +25,7 @@ from torch_ext._backend.inspection import GroupInfo, group_info
 from torch_ext._backend.network import ucx
 from torch_ext._backend.register import BACKEND_NAME, register
 from torch_ext._backend.settings import Settings
+from torch_ext._compat import patch_table
 from torch_ext._text import spell
 
 T = TypeVar("T")
@@ -144,6 +145,8 @@ def _describe_installation() -> None:
         _say("UCX", f"{ucx.spell(library.version)}, {library.path}")
     except OSError as error:
         _say("UCX", f"none, so hosts talk through Gloo. {error}")
+    for row in patch_table.TABLE:
+        _say("patches", f"{row.when}: {row.what}. {row.why}".replace("`", ""))
     unregistered = "so `import torch` does not register myext"
     if not importlib.metadata.entry_points(group="torch.backends", name=BACKEND_NAME):
         _say("warning", f"torch_ext is not installed, {unregistered}. Install it with pip.")

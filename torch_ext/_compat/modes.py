@@ -35,6 +35,10 @@ class Mode(TorchDispatchMode):
         pop_mode()
 
 
+class PretendingMode(Mode):
+    """It answers collectives, so a tracer that is to record them must lift it."""
+
+
 class EagerMode(Mode):
     """For code that never compiles. torch's guard against dynamo costs as much as a small op."""
 

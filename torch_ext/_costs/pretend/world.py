@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from torch_ext._compat.modes import is_capturing
 from torch_ext._compat.patch import Patch, applied
 from torch_ext._costs.pretend import tables as worlds
 from torch_ext._graphs.calls.groups import is_default
@@ -160,9 +162,19 @@ def _group_method_patch(name: str, pretend: Callable[[World, dist.ProcessGroup],
     return Patch.wrapping(dist.ProcessGroup, name, method, current_world)
 
 
+def _supports_coalescing(backend: Any) -> bool:
+    """A graph keeps its batches: on NCCL, two ranks' single sends would wait for each other."""
+    is_recorded = current_world() is not None and (is_capturing() or torch.jit.is_tracing())
+    return is_recorded or _coalescing_patch.original.__get__(backend)
+
+
+_coalescing_patch = Patch(
+    torch._C._distributed_c10d.Backend, "supports_coalescing", property(_supports_coalescing)
+)
 _table_patch = Patch(*worlds.TABLE, _TableOfThread())
 _PATCHES = (
     _table_patch,
+    _coalescing_patch,
     Patch.wrapping(*worlds.GROUP_MAKER, _make_group, current_world),
     # A world's table lists real groups too, which must outlive whatever is done to it.
     *(Patch.wrapping(*ender, lambda *_: None, current_world) for ender in worlds.GROUP_ENDERS),

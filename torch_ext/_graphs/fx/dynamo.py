@@ -214,7 +214,7 @@ def _group_attribute(
 
 
 def _end_graph(end: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    Frame.require_completeness(self)
+    Frame.finish(self)
     return end(self, *args, **kwargs)
 
 

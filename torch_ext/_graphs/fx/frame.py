@@ -8,6 +8,7 @@ import torch
 from torch import SymInt, Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import exc, variables
+from torch.fx import GraphModule
 
 from torch_ext._compat.dispatch import tree_map_only
 from torch_ext._compat.functional import FUNCTIONAL_OPS
@@ -43,12 +44,14 @@ class Frame(Recorder):
         return tx.output.myext
 
     @staticmethod
-    def require_completeness(graph: Any) -> None:
+    def finish(graph: Any) -> None:
         if frame := getattr(graph, "myext", None):
             for origin in frame.open_managers:
                 frame.leave_to_eager(origin, "inside which the graph breaks")
             for work in frame.unfinished():
                 frame.leave_to_eager(frame._origins[work], "that is not waited for in the same graph")
+            if graph.export:
+                _keep_aliases_of_data(graph)
 
     def begin_call(self) -> int:
         self._calls += 1
@@ -117,3 +120,16 @@ class Frame(Recorder):
         if isinstance(result, variables.BaseListVariable):
             return [self._value_of(tx, item) for item in result.items]
         return result.as_python_constant() if result.is_python_constant() else self.stand_in(tx, result)
+
+
+def _keep_aliases_of_data(graph: Any) -> None:
+    """Export takes `x.data` for a new constant, so a call would read garbage and write to nothing."""
+    parts = [
+        part for root in graph.nn_modules.values() if isinstance(root, GraphModule) for part in root.modules()
+    ]
+    for part in (graph, *parts):
+        for node in part.graph.nodes:
+            if node.target is torch._C._autograd._get_data_attr:  # type: ignore[attr-defined]
+                node.target = torch.ops.aten.detach.default
+        if part is not graph:
+            part.recompile()

@@ -14,7 +14,7 @@ from torch.fx.experimental import proxy_tensor
 
 from torch_ext._compat.dispatch import mode_stack, tree_leaves
 from torch_ext._compat.functional import FUNCTIONAL_OPS
-from torch_ext._compat.modes import is_faking, modes_lifted, modes_replaced
+from torch_ext._compat.modes import PretendingMode, is_faking, modes_lifted, modes_replaced
 from torch_ext._graphs import adapters
 from torch_ext._graphs.calls.call import Call
 from torch_ext._graphs.calls.callers import refuse_object_collective
@@ -24,7 +24,6 @@ from torch_ext._graphs.fx.group_names import make_portable
 from torch_ext._graphs.fx.ops import OPS
 from torch_ext._graphs.fx.recorder import Recorder
 from torch_ext._graphs.imports import when_imported
-from torch_ext._graphs.jit.local import LocalAnswers
 
 _DEPEND_ON_PEERS = FUNCTIONAL_OPS | {OPS.start.default, OPS.write_.default}
 
@@ -63,7 +62,7 @@ def _trace(
     recorder = _recorders[tracer] = _ProxyRecorder()
     outer = _dry_runs.get()
     # A mode comes before the tracer, which would then record a dry run's answers in place of the calls.
-    with modes_lifted(LocalAnswers) as dry_runs, reader.intercepting(), _RECORDING:
+    with modes_lifted(PretendingMode) as dry_runs, reader.intercepting(), _RECORDING:
         token = _dry_runs.set([*(outer or []), *dry_runs])
         try:
             module = trace(root, tracer, *rest, **named)

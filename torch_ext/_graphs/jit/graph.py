@@ -61,11 +61,18 @@ def _node(kind: str, arguments: Iterable[Any], outputs: int) -> Node:
     return graph.insertNode(graph.create(kind, [value_of(argument) for argument in arguments], outputs))
 
 
-def record(name: str, *arguments: Any) -> Any:
-    """Records `myext::name` without running it, and returns its output Value if it has one."""
+def record_node(name: str, *arguments: Any) -> Node:
+    """Records `myext::name` without running it."""
     returns = schema_of(getattr(torch.ops.myext, name).default).returns
     node = _node(f"myext::{name}", arguments, len(returns))
-    return node.output().setType(returns[0].type) if returns else None
+    if returns:
+        node.output().setType(returns[0].type)
+    return node
+
+
+def record(name: str, *arguments: Any) -> Any:
+    """Likewise, and returns its output Value if it has one."""
+    return next(record_node(name, *arguments).outputs(), None)
 
 
 def bind_list(tensors: Sequence[Tensor], values: Value) -> None:

@@ -64,7 +64,9 @@ def _trace_collective(op: OpOverload, *args: Any) -> Any:
         _batches.handles.get(call.group.group_name, []).extend(handles)
     with torch.no_grad():
         result = run_untraced(op, *args)
-    return op_result(op, args, TracedWork(work_in(result), call.outputs, handles))
+    # A send need not be waited for, and a batch's calls begin only when it ends.
+    waits_early = bool(call.outputs) and call.group.group_name not in _batches.handles
+    return op_result(op, args, TracedWork(work_in(result), call.outputs, handles, waits_early=waits_early))
 
 
 def is_recorded() -> bool:
@@ -95,7 +97,7 @@ def _end_coalescing(
     if not is_recorded():
         return work
     batch = graph.record("end_coalescing", record_group(group), torch.device(device_type).type)
-    return TracedWork(work, [], [batch, *_batches.handles.pop(group.group_name, [])])
+    return TracedWork(work, [], [batch, *_batches.handles.pop(group.group_name, [])], waits_early=True)
 
 
 # Coalescing bypasses the dispatcher, yet batch_isend_irecv waits only for the Work that ends it.

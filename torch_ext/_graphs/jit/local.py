@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch_ext._compat import dispatch
 from torch_ext._compat.dispatch import OpOverload, tree_leaves
 from torch_ext._compat.functional import FUNCTIONAL_OPS, WAIT_TENSOR, WRAP_TENSOR
-from torch_ext._compat.modes import HigherOrderOperator, Mode, is_faking, unset_fake_temporarily
+from torch_ext._compat.modes import HigherOrderOperator, PretendingMode, is_faking, unset_fake_temporarily
 from torch_ext._compat.tensors import has_values, is_wrapper
 from torch_ext._graphs.calls.answers import answer
 from torch_ext._graphs.calls.bookkeeping import is_bookkeeping
@@ -28,7 +28,7 @@ _CPU, _META = torch.device("cpu"), torch.device("meta")
 _DTYPE_OF_NUMBER = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
-class LocalAnswers(Mode):
+class LocalAnswers(PretendingMode):
     """Answers each collective as if every peer held this rank's data."""
 
     communicate = False  # True in a subclass that only watches.

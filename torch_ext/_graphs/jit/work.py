@@ -13,6 +13,7 @@ from torch._C import Value
 
 from torch_ext._graphs.calls.call import WorkWithSource
 from torch_ext._graphs.jit import graph
+from torch_ext._graphs.jit.callers import is_counting
 
 
 class _Pending(threading.local):
@@ -42,11 +43,23 @@ class _FinishedFuture(torch.futures.Future):
 class TracedWork(WorkWithSource):
     """Stands for `work`, or for a finished one if that is None. Waiting records a wait for `handles`."""
 
-    def __init__(self, work: dist.Work | None, outputs: list[Tensor], handles: Sequence[Value] = ()) -> None:
+    def __init__(
+        self,
+        work: dist.Work | None,
+        outputs: list[Tensor],
+        handles: Sequence[Value] = (),
+        *,
+        waits_early: bool = False,
+    ) -> None:
         super().__init__()
         self._work, self._outputs, self._handles = work, outputs, handles
         self._graph = graph.current()
         self._waited = False
+        self._function = graph.open_function() if self._graph else None
+        # Until the traced code waits, the replay does so at once: it must not return what is still in flight.
+        self._early_waits = (
+            [graph.record_node("wait", handle, 0) for handle in handles] if waits_early else []
+        )
         _pending.works = [*(other for other in _pending.works if other._graph is self._graph), self]
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
@@ -55,12 +68,22 @@ class TracedWork(WorkWithSource):
             return True
         with graph.paused():
             succeeded = self._work is None or self._work.wait(timeout)
-        if self._graph is graph.current():
+        if self._graph is not None and self._graph is graph.current():
+            self._require_same_side()
+            for node in self._early_waits:
+                node.destroy()
             for handle in self._handles:
                 graph.record("wait", handle, timeout // timedelta(milliseconds=1))
         self._waited, self._graph = True, None
         _pending.works = [other for other in _pending.works if other is not self]
         return succeeded
+
+    def _require_same_side(self) -> None:
+        if self._outputs and self._function != graph.open_function() and not is_counting():
+            raise RuntimeError(
+                "myext: cannot trace a call that is started on one side of an autograd.Function and waited "
+                "for on the other, since a replay would not wait. Call wait() on the same side"
+            )
 
     def is_completed(self) -> bool:
         # The caller goes on to use the result, so the replay must wait here.

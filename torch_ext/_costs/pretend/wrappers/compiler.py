@@ -17,11 +17,10 @@ from torch.export import _trace, exported_program
 from torch.nn.attention import flex_attention
 
 from torch_ext._compat.dispatch import mode_stack
-from torch_ext._compat.modes import is_capturing, modes_lifted, modes_replaced
+from torch_ext._compat.modes import PretendingMode, is_capturing, modes_lifted, modes_replaced
 from torch_ext._compat.tensors import has_values
 from torch_ext._costs.pretend.fakes import belongs_to_plan
 from torch_ext._costs.pretend.snapshot import Hooks, Snapshot
-from torch_ext._graphs.jit.local import LocalAnswers
 
 STANCE = (eval_frame, "_stance")
 _EAGER = eval_frame.DynamoStance("force_eager")
@@ -106,7 +105,7 @@ def _require_value(op: HigherOrderOperator, condition: Any) -> None:
 
 
 def _export(snapshot: Snapshot, original: Callable, *args: Any, **kwargs: Any) -> Any:
-    with modes_lifted(LocalAnswers):  # It runs on fake tensors, so a dry run has nothing to answer.
+    with modes_lifted(PretendingMode):  # It runs on fake tensors, so a dry run has nothing to answer.
         return original(*args, **kwargs)
 
 
