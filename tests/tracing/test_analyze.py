@@ -46,13 +46,77 @@ Counted as 0 FLOPs: aten::tanh""",
     )
 
 
+def test_repeated_blocks_share_their_rows_and_empty_columns_go():
+    def block(width):
+        return nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, 8), nn.Linear(8, 8))
+
+    model = nn.Sequential(nn.Sequential(*(block(2 + 2 * (i % 2)) for i in range(80))), nn.Linear(8, 1))
+    report = torch_ext.analyze(model, torch.ones(1, 8))
+    assert_expected_inline(
+        f"{report}\n{report.table(depth=1)}",
+        """\
+One forward pass on rank 0 of 1. FLOPs are multiply-adds
+| module                          | FLOPs |
+| ------------------------------- | ----- |
+| (model)                         | 8.97K |
+|  0                              | 8.96K |
+|   0.{0, 2, ..., 78} (x40, each) |    96 |
+|    0.0.{0, 2} (x2, each)        |    16 |
+|    0.0.3                        |    64 |
+|   0.{1, 3, ..., 79} (x40, each) |   128 |
+|    0.1.{0, 2} (x2, each)        |    32 |
+|    0.1.3                        |    64 |
+|  1                              |     8 |
+One forward pass on rank 0 of 1. FLOPs are multiply-adds
+| module  | FLOPs |
+| ------- | ----- |
+| (model) | 8.97K |
+|  0      | 8.96K |
+|  1      |     8 |""",
+    )
+    assert len(report.table(depth=0).splitlines()) == 4
+    with pytest.raises(ValueError, match="depth must be None or a whole number of at least 0, but is -1"):
+        report.table(depth=-1)
+
+
+def test_a_table_of_unlike_blocks_stops_at_the_depth_that_fits():
+    model = nn.Sequential(
+        *(nn.Sequential(nn.Linear(4, n), nn.Linear(n, 4), nn.Linear(4, 4)) for n in range(5, 25))
+    )
+    report = torch_ext.analyze(model, torch.ones(1, 4))
+    assert (
+        str(report)
+        == f"{report.table(depth=1)}\nShown to depth 1. The report's table(depth=2) has every module"
+    )
+    assert len(report.table(depth=2).splitlines()) == 4 + 20 * 3
+
+
 def test_json_is_as_released():
     report = torch_ext.analyze(stack(), torch.ones(32, 512), world_size=4, rank=1)
     released = json.loads((DATA / "report_1.json").read_text())
     del released["unsupported_ops"][
         "aten::numpy_T"
     ]  # A view, which the dispatcher does not see by that name.
-    assert json.loads(report.to_json()) == released
+    document = json.loads(report.to_json())
+    assert {key: document.pop(key) for key in released} == released
+    by_module = {
+        "": 24928,
+        "0": 24576,
+        "0.up": 8192,
+        "0.down": 16384,
+        "1": 320,
+        "2": 0,
+        "3": 32,
+        "3.linear": 32,
+    }
+    assert document == {
+        "flops_by_operator": {"matmul": 4194304, "linear": 4358464},
+        "activations": report.activations,
+        "activations_by_module": by_module,
+        "parameters": sum(parameter.numel() for parameter in stack().parameters()),
+        "parameters_by_module": report.parameters_by_module,
+    }
+    assert (report.activations, report.parameters_by_module["1"]) == (24928, 5130)
 
 
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
@@ -142,6 +206,29 @@ def test_model_inputs_and_random_state_are_left_as_they_were(fails):
     assert torch.equal(model.generator.get_state(), torch.Generator().get_state())
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     assert not dist.is_initialized()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.mul_(2),
+        lambda weight: weight.data.T[0].zero_(),
+        lambda weight: torch.add(weight, 1, out=weight),
+        lambda weight: torch._foreach_add_([weight], 1),
+        lambda weight: weight.detach().numpy().fill(7),
+        lambda weight: weight.data.numpy().fill(7),
+        lambda weight: dist.all_reduce(weight),
+        lambda weight: nn.functional.embedding(torch.arange(4), weight, max_norm=0.01),
+        lambda weight: nn.functional.batch_norm(sample(0, 0), weight[0], weight[1], training=True),
+    ],
+)
+@pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])
+def test_weights_are_put_back_however_they_are_written(write, grad_mode):
+    model = Calls(lambda _: write(model.weight))
+    model.weight = nn.Parameter(sample(0, 0, (4, 4)), requires_grad=False)
+    with grad_mode():
+        torch_ext.analyze(model, None, world_size=2)
+        assert torch.equal(model.weight, sample(0, 0, (4, 4)))
 
 
 class Remembers(nn.Module):

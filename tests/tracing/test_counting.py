@@ -1,5 +1,8 @@
 """Unchanged fvcore and mmengine code counts models that communicate."""
 
+import contextlib
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,7 +16,7 @@ from tests.torchscript import HAS_TORCHSCRIPT, needs_torchscript
 
 from .cases import CASES, reduced
 from .jobs import Calls, on_both_backends, run_job, sample
-from .models import MODELS, ClipLoss, GatheredLinear, ParallelMLP
+from .models import MODELS, ClipLoss, GatheredLinear, MoCo, ParallelMLP
 
 if HAS_TORCHSCRIPT:
     from fvcore.nn import ActivationCountAnalysis, FlopCountAnalysis, flop_count_table
@@ -111,6 +114,53 @@ def test_activations_and_mmengine():
         return reduced(torch.tensor(rank + 1.0)).item()
 
     assert run_job(body, 2) == [3, 3]
+
+
+class Codebook(MoCo):
+    """It keeps what collectives give it in every way that a module can."""
+
+    def __init__(self, fails):
+        super().__init__()
+        self.fails, self.seen, self.norm = fails, 0, nn.BatchNorm1d(4)
+        self.codes = nn.Parameter(torch.ones(4), requires_grad=False)
+        self.register_buffer("center", torch.zeros(4))
+
+    def forward(self, x):
+        logits = super().forward(self.norm(x))
+        total = reduced(x.sum(0))
+        self.center, self.last = self.center + total, total
+        self.codes.data.add_(total)
+        self.seen += 1
+        if self.fails:
+            raise KeyError
+        return logits
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_count_leaves_no_pretend_data_in_the_model(fails):
+    def body(rank):
+        model = Codebook(fails)
+        before = copy.deepcopy(model.state_dict())
+        for block in (contextlib.nullcontext, torch_ext.dry_run) if rank == 0 else ():
+            with block(), pytest.raises(KeyError) if fails else contextlib.nullcontext():
+                FlopCountAnalysis(model, sample(rank, 0)).total()
+        # MoCo moves its key encoder before it communicates, as it does under fvcore with no job.
+        changed = {name for name, value in model.state_dict().items() if not value.equal(before[name])}
+        return {name for name in changed if not name.startswith("key.")}, model.seen, hasattr(model, "last")
+
+    assert run_job(body, 2) == [(set(), 0, False)] * 2
+
+
+def test_a_count_that_we_do_not_answer_is_fvcores_own():
+    def body(rank):
+        norm, model = nn.BatchNorm1d(4), Codebook(fails=False)
+        FlopCountAnalysis(norm, sample(rank, 0)).total()
+        with torch_ext.trace_options(communicate=True):
+            FlopCountAnalysis(model, sample(rank, 0)).total()
+        torch.testing.assert_close(model.center, (sample(0, 0) + sample(1, 0)).sum(0))
+        return norm.num_batches_tracked.item()
+
+    assert run_job(body, 2) == [1, 1]
 
 
 class PadsToLongest(nn.Module):

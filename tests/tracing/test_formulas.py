@@ -126,7 +126,16 @@ ANYWHERE = {
     "int_mm": (lambda: torch._int_mm(ones(32, 8).char(), ones(8, 16).char()), 32 * 8 * 16),
     "int8_weights": (lambda: torch._weight_int8pack_mm(half(3, 32), ones(8, 32).char(), half(8)), 3 * 32 * 8),
     "global_pooling": (lambda: F.adaptive_avg_pool2d(ones(2, 3, 4, 5), 1), 120),
-    "plain_mean": (lambda: ones(2, 3, 4, 5).mean((-2, -1), keepdim=True), 0),
+    "global_pooling_of_a_sequence": (lambda: F.adaptive_avg_pool1d(ones(2, 3, 4), 1), 24),
+    "plain_mean": (lambda: ones(2, 3, 4, 5).mean((-1, -2), keepdim=True), 0),
+    "exact_nearest": (lambda: F.interpolate(ones(1, 2, 3, 3), (4, 5), mode="nearest-exact"), 40),
+    "vecdot": (lambda: torch.linalg.vecdot(ones(6, 7), ones(3, 1, 7)), 3 * 6 * 7),
+    "vecdot_of_vectors": (lambda: torch.linalg.vecdot(ones(7), ones(7)), 7),
+    "outer": (lambda: torch.outer(ones(6), ones(7)), 42),
+    "inner": (lambda: torch.inner(ones(2, 7), ones(3, 7)), 42),
+    "kron": (lambda: torch.kron(ones(2, 3), ones(1, 7)), 42),
+    "full_contraction": (lambda: torch.tensordot(ones(7, 6).T, ones(6, 7)), 42),
+    "multi_dot": (lambda: torch.linalg.multi_dot([ones(2, 3), ones(3, 4), ones(4, 5)]), 24 + 40),
 }
 ON_REAL_TENSORS = {
     "unused_result": (lambda: [ones(3, 4) @ ones(4, 2), ones(1)][1], 24),
@@ -145,6 +154,16 @@ ON_REAL_TENSORS = {
     "packed_sequences": (lambda: nn.LSTM(3, 4)(pack_sequence([ones(5, 3), ones(2, 3)])), 7 * 16 * 7),
     "rows_past_the_last_group": (lambda: F.grouped_mm(half(16, 8), half(2, 8, 8), offs=offsets(3, 8)), 512),
     "time_first_convolution": (lambda: F.conv_tbc(ones(9, 2, 4), ones(3, 4, 6), ones(6)), 7 * 2 * 72),
+    "dilated_kernel": (
+        lambda: aten.slow_conv_dilated2d(ones(2, 4, 5, 5), ones(6, 4, 3, 3), [3, 3]),
+        2 * 9 * 216,
+    ),
+    "transposed_kernel": (
+        lambda: aten.slow_conv_transpose2d(ones(2, 4, 5, 5), ones(4, 6, 3, 3), [3, 3]),
+        2 * 25 * 216,
+    ),
+    "sampled": (lambda: torch.sparse.sampled_addmm(torch.eye(6).to_sparse_csr(), ones(6, 5), ones(5, 6)), 30),
+    "sparse_result": (lambda: torch.smm(torch.eye(6).to_sparse(), ones(6, 5)), 30),
     "sparse_left": (lambda: torch.sparse.mm(torch.eye(6).to_sparse(), ones(6, 5)), 30),
     "sparse_right": (lambda: ones(5, 6) @ torch.eye(6).to_sparse_csr(), 30),
     "both_sparse": (lambda: ones(3, 3).tril().to_sparse() @ ones(3, 3).triu().to_sparse(), 9 + 4 + 1),
@@ -200,6 +219,7 @@ def test_the_gpus_kernels_on_meta_tensors():
         query, key, value = (each.half() for each in heads(key_heads=2))
         length_first = [each.transpose(1, 2) for each in (query, key, value)]
         packed, ends = ones(10, 4, 8).half(), torch.empty(3, dtype=torch.int32)
+        compressed = half(32, 36).half()
         lstm, state = [each.detach() for each in nn.LSTM(3, 4).parameters()], ones(1, 2, 4)
     options = (2, 4, 0, 1, False, 0.0, False, False, [], None)
     for function, expected in [
@@ -213,6 +233,7 @@ def test_the_gpus_kernels_on_meta_tensors():
         (lambda: aten._efficient_attention_forward(*length_first, *[None] * 5, 0.0, 0), ATTENTION),
         (lambda: aten._flash_attention_forward(*[packed] * 3, ends, ends, 5, 5, 0.0, False, False), 3200),
         (lambda: aten._cudnn_rnn(state.new_ones(5, 2, 3), lstm, 4, None, state, state, *options), 1120),
+        (lambda: aten._cslt_sparse_mm(compressed, query.new_ones(64, 16)), 32 * 64 // 2 * 16),
         (lambda: torch.bmm(query[0], key.new_ones(4, 8, 3), out_dtype=torch.float32), 480),
     ]:
         assert analyzed(function).flops == expected
@@ -242,13 +263,26 @@ def test_dynamic_quantization_keeps_the_count(layer, shape):
         ("Conv1d", (4, 6, 3), (2, 4, 9)),
         ("Conv2d", (4, 6, 3, 2, 0, 1, 2), (2, 4, 9, 9)),
         ("ConvTranspose2d", (4, 6, 3, 2), (2, 4, 5, 5)),
+        ("BatchNorm2d", (4,), (2, 4, 5, 5)),
+        ("BatchNorm3d", (4,), (2, 4, 5, 5, 5)),
     ],
 )
 def test_static_quantization_keeps_the_count(kind, sizes, shape):
     small = torch_ext.analyze(
         getattr(quantized, kind)(*sizes), torch.quantize_per_tensor(ones(shape), 1.0, 0, torch.quint8)
     )
-    assert small.flops == torch_ext.analyze(getattr(nn, kind)(*sizes), ones(shape)).flops > 0
+    assert small.flops == torch_ext.analyze(getattr(nn, kind)(*sizes).eval(), ones(shape)).flops > 0
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.LayerNorm(5), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4, affine=True), nn.InstanceNorm2d(4)]
+)
+def test_quantized_norms_keep_the_count(layer):
+    layer.activation_post_process = quantization.MinMaxObserver()
+    small = getattr(quantized, type(layer).__name__).from_float(layer)
+    x = ones(2, 4, 5, 5)
+    report = torch_ext.analyze(small, torch.quantize_per_tensor(x, 1.0, 0, torch.quint8))
+    assert report.flops_by_operator == torch_ext.analyze(layer, x).flops_by_operator != {}
 
 
 @pytest.mark.parametrize(

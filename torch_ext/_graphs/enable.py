@@ -47,6 +47,7 @@ def _define_fx_ops() -> None:
 
 def _set_triggers() -> None:
     _on_first_use("torch.jit._trace", "_create_interpreter_name_lookup_fn", _adapt_tracer)
+    _on_first_use("torch.jit._trace", "ONNXTracedModule.__init__", _adapt_counters)
     _on_first_use(_PROXY_TENSOR, "PythonKeyTracer.__init__", _adapt_make_fx)
     _on_first_use("torch._dynamo", "output_graph.OutputGraph.__init__", _adapt_dynamo)
     when_imported("torch.onnx._internal.exporter._core", lambda _: adapters.load("fx.onnx"))
@@ -70,6 +71,10 @@ def _adapt_tracer() -> None:
     if not adapters.load("jit.adapter"):
         for op in FORM_OF_OP:
             _C10D.impl(op, functools.partial(adapters.refuse, "jit.adapter"), "Tracer")
+
+
+def _adapt_counters() -> None:
+    adapters.load("jit.counted_state")
 
 
 def _adapt_make_fx() -> None:

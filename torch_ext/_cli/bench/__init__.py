@@ -9,8 +9,10 @@ __all__ = ["UsageError", "add_arguments", "main"]
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from torch_ext._cli.bench import launch, rank
+    from torch_ext._cli.bench import counting, launch, rank
 
+    if arguments.counting:
+        return counting.main(arguments)
     plan = make_plan(arguments)
     if not under_torchrun():
         return launch.run_ranks(plan)

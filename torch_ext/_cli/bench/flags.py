@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         what.add_argument(flag, nargs="+", action="extend", metavar=flag[2:-1].upper(), help=text)
     what.add_argument("--all", action="store_true", help='make "all" the default of every list')
+    what.add_argument("--counting", action="store_true", help="time torch_ext.flops beside fvcore instead")
 
     how = parser.add_argument_group("how to run")
     how.add_argument("--ranks", type=_positive, metavar="N", help="processes (default: 2, or torchrun's)")

@@ -1,12 +1,12 @@
 """The result of `analyze`, as a value, a table and JSON."""
 
 import json
-from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from torch_ext._costs.analyze.table import module_table
 from torch_ext._costs.counter.op_families import does_arithmetic, may_be_heavy
 from torch_ext._costs.pretend.collective import Collective
-from torch_ext._text import cell, format_count, format_size, table, tally
+from torch_ext._text import tally
 
 FORMAT_VERSION = 1
 
@@ -18,6 +18,9 @@ class Report:
     Attributes:
         world_size, rank: the job and the rank that were analysed.
         flops_by_module: multiply-adds of each module with its submodules, by name. The model's name is "".
+        flops_by_operator: the model's multiply-adds by operator, such as "conv" or "linear".
+        activations_by_module: the elements in the results of products and convolutions.
+        parameters_by_module: the elements of parameters. A DTensor counts whole.
         collectives: every call, in order.
         unsupported_ops: how often each op ran that has no formula, and was counted as 0.
 
@@ -30,6 +33,9 @@ class Report:
     world_size: int
     rank: int
     flops_by_module: dict[str, int]
+    flops_by_operator: dict[str, int] = field(default_factory=dict)
+    activations_by_module: dict[str, int] = field(default_factory=dict)
+    parameters_by_module: dict[str, int] = field(default_factory=dict)
     collectives: list[Collective]
     unsupported_ops: dict[str, int]
 
@@ -37,6 +43,16 @@ class Report:
     def flops(self) -> int:
         """The model's multiply-adds on this rank. The arithmetic of reductions is not part of it."""
         return self.flops_by_module[""]
+
+    @property
+    def activations(self) -> int:
+        """The elements in the results of the model's products and convolutions, on this rank."""
+        return self.activations_by_module.get("", 0)
+
+    @property
+    def parameters(self) -> int:
+        """The elements of the model's parameters."""
+        return self.parameters_by_module.get("", 0)
 
     def to_json(self) -> str:
         """The report as JSON text. Each group is listed once, and collectives refer to it by index."""
@@ -49,6 +65,11 @@ class Report:
             "rank": self.rank,
             "flops": self.flops,
             "flops_by_module": self.flops_by_module,
+            "flops_by_operator": self.flops_by_operator,
+            "activations": self.activations,
+            "activations_by_module": self.activations_by_module,
+            "parameters": self.parameters,
+            "parameters_by_module": self.parameters_by_module,
             "unsupported_ops": self.unsupported_ops,
             "groups": list(groups),
             "collectives": [vars(call) | {"group": groups[call.group]} for call in self.collectives],
@@ -56,18 +77,18 @@ class Report:
         return json.dumps(document, indent=2)
 
     def __str__(self) -> str:
-        calls_of: dict[str, list[Collective]] = defaultdict(list)
-        for call in self.collectives:
-            for owner in owners(call.module or ""):
-                calls_of[owner].append(call)
-        rows = [
-            _row(name, flops, calls_of[name])
-            for name, flops in self.flops_by_module.items()
-            if flops or calls_of[name] or not name
-        ]
+        return self.table()
+
+    def table(self, depth: int | None = None) -> str:
+        """The costs by module, down to `depth` levels below the model: by default, as many as fit a screen.
+
+        Numbered blocks with equal costs share their rows.
+        """
+        if depth is not None and (type(depth) is not int or depth < 0):
+            raise ValueError(f"myext: depth must be None or a whole number of at least 0, but is {depth!r}")
         lines = [
             f"One forward pass on rank {self.rank} of {self.world_size}. FLOPs are multiply-adds",
-            *table(_HEADER, rows, _LEFT_ALIGNED),
+            *module_table(self.flops_by_module, self.collectives, depth),
         ]
         light = {
             op: n for op, n in self.unsupported_ops.items() if does_arithmetic(op) and not may_be_heavy(op)
@@ -86,28 +107,3 @@ def heavy_ops_notice(unsupported_ops: dict[str, int]) -> str | None:
             "Give them a formula with torch.utils.flop_counter.register_flop_formula"
         )
     return None
-
-
-def owners(module: str) -> list[str]:
-    """The names from the model's down to `module`: "a.b" gives "", "a" and "a.b"."""
-    parts = module.split(".") if module else []
-    return [".".join(parts[:length]) for length in range(len(parts) + 1)]
-
-
-_HEADER = ("module", "FLOPs", "collectives", "input", "output", "ring sends", "reduce FLOPs")
-_LEFT_ALIGNED = ("module", "collectives")
-
-
-def _row(name: str, flops: int, calls: list[Collective]) -> tuple[str, ...]:
-    label = " " * (len(owners(name)) - 1) + (cell(name) or "(model)")
-    if not calls:
-        return (label, format_count(flops), "", "", "", "", "")
-    return (
-        label,
-        format_count(flops),
-        tally(Counter(call.kind for call in calls)),
-        format_size(sum(call.input_bytes for call in calls)),
-        format_size(sum(call.output_bytes for call in calls)),
-        format_size(sum(call.ring_bytes for call in calls)),
-        format_count(sum(call.reduce_flops for call in calls)),
-    )

@@ -38,11 +38,13 @@ class OpCounter(Mode):
         if parts := parts_of(func, args):
             with self:
                 return parts(*args, **kwargs)
-        result = func(*args, **kwargs)
-        if not counting.is_inferring_shapes(frames()):
-            cost = cost_of(func, args, kwargs, result)
-            if cost or not counting.is_free(func):
-                self._record(counting.name_of(func), cost)
+        return self.run(func, args, kwargs)
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], operator: str = "") -> Any:
+        result = op(*args, **kwargs)
+        is_free = counting.is_free(op) and not counting.registered_formula(op)
+        if not is_free and not counting.is_inferring_shapes(frames()):
+            self._record(counting.name_of(op), cost_of(op, args, kwargs, result, operator))
         return result
 
 
@@ -59,11 +61,14 @@ def parts_of(op: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
     return None if has_formula else counting.composite_kernel(op, args)
 
 
-def cost_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Cost | None:
+def cost_of(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, operator: str = ""
+) -> Cost | None:
+    """`operator` is what the program called, if that is known: the op may be one of its parts."""
     name, registered = counting.name_of(op), counting.registered_formula(op)
     if (name in PRODUCTS or name in PER_ELEMENT) and not counting.is_right(registered, op, args):
         first = result[0] if isinstance(result, tuple) else result
-        call = OpCall(args, counting.arguments_by_name(op, args, kwargs), first)
+        call = OpCall(args, counting.arguments_by_name(op, args, kwargs), first, operator)
         counts = [table[name](call) if name in table else None for table in (PRODUCTS, PER_ELEMENT)]
         if counts != [None, None]:
             return Cost(*(2 * int(count or 0) for count in counts))

@@ -10,7 +10,6 @@ from math import prod
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ext._compat.tensors import has_values
@@ -23,6 +22,7 @@ class OpCall:
     args: Sequence[Any]
     named: dict[str, Any]
     output: Any  # The first, if there are several.
+    operator: str  # What the program called, of which this op may be a part. Empty if that is not known.
 
 
 Formula = Callable[[OpCall], int | None]
@@ -40,10 +40,6 @@ def _samples(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
 
 def _rows(tensor: Tensor) -> int:
     return sum(prod(sample.shape[:-1]) for (sample,) in _samples(tensor))
-
-
-def _runs_inside(function: Any) -> bool:
-    return any(frame.f_code is function.__code__ for frame in frames())
 
 
 def _stored(sparse: Tensor) -> int:
@@ -99,14 +95,26 @@ def _trilinear(call: OpCall) -> int:
     return sum(prod(sizes[dim] for dim in dims) for dims in (first, second))
 
 
-def _einsum_step(call: OpCall) -> int | None:
-    """einsum multiplies two operands element by element when it has no more than one term to sum."""
-    return call.output.numel() if _runs_inside(torch.einsum) else None
+def _half_sparse_product(call: OpCall) -> int:
+    dense = call.named["dense_B" if "dense_B" in call.named else "mat2"]
+    return call.output.numel() * len(dense) // 2
+
+
+def _product_by_element(call: OpCall) -> int | None:
+    if call.operator:
+        is_part = call.operator in ops.PRODUCTS_BY_ELEMENT
+    else:  # Of those operators, only einsum shows on the Python stack.
+        is_part = any(frame.f_code is torch.einsum.__code__ for frame in frames())
+    return call.output.numel() if is_part else None
 
 
 def _convolution(positions: Tensor, weight: Tensor) -> int:
     """Every weight is used once per position: of the output, or of the input if it is transposed."""
     return len(positions) * prod(positions.shape[2:]) * weight.numel()
+
+
+def _weight(call: OpCall) -> Tensor:
+    return next(call.named[name] for name in ("weight", "W", "qw") if name in call.named)
 
 
 def _convolution_backward(call: OpCall) -> int:
@@ -177,12 +185,12 @@ def _norm(call: OpCall, *, statistics: bool = True) -> int:
 
 
 def _batch_norm(call: OpCall) -> int:
-    return _norm(call, statistics=call.named.get("training") or _runs_inside(F.instance_norm))
+    return _norm(call, statistics=call.named.get("training") or call.operator == "aten::instance_norm")
 
 
 def _global_pool(call: OpCall) -> int | None:
-    """Adaptive pooling to one pixel arrives as a mean over the last two dimensions, named in this order."""
-    return call.args[0].numel() if call.named.get("dim") == [-1, -2] and call.named["keepdim"] else None
+    """Adaptive pooling to one pixel arrives as a mean."""
+    return call.args[0].numel() if call.operator in ops.ADAPTIVE_POOLS else None
 
 
 def _by_name(formulas: dict[frozenset[str], Formula]) -> dict[str, Formula]:
@@ -194,12 +202,16 @@ PRODUCTS = _by_name(
         ops.MATMULS: lambda call: _product(call.args[0], call.args[1], call.output),
         ops.ADDED_MATMULS: lambda call: _product(call.args[1], call.args[2], call.output),
         ops.SUMMED_MATMULS: lambda call: call.args[1].numel() * call.output.size(-1),
+        ops.SAMPLED_MATMULS: lambda call: _stored(call.output) * call.args[1].size(-1),
+        ops.HALF_SPARSE_MATMULS: _half_sparse_product,
+        ops.HALF_SPARSE_LINEARS: lambda call: call.output.numel() * call.args[0].size(-1) // 2,
         ops.OUTER_PRODUCTS: lambda call: call.output.numel(),
         ops.MATMUL_LISTS: lambda call: sum(a.numel() * b.size(-1) for a, b in zip(*call.args, strict=True)),
         ops.GROUPED_MATMULS: _grouped_matmul,
         ops.TRILINEAR: _trilinear,
-        frozenset({"aten::mul"}): _einsum_step,
-        ops.CONVOLUTIONS: lambda call: _convolution(call.output, call.args[1]),
+        frozenset({"aten::mul"}): _product_by_element,
+        ops.CONVOLUTIONS: lambda call: _convolution(call.output, _weight(call)),
+        ops.TRANSPOSED_CONVOLUTIONS: lambda call: _convolution(call.args[0], _weight(call)),
         ops.TIME_FIRST_CONVOLUTIONS: lambda call: _rows(call.output) * call.args[1].numel(),
         ops.CONVOLUTION_BACKWARDS: _convolution_backward,
         ops.QUANTIZED_CONVOLUTIONS: _quantized_convolution,

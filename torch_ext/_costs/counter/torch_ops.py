@@ -23,6 +23,7 @@ _RIGHT_IF_DENSE = ("mm", "addmm", "bmm", "baddbmm", "_scaled_mm")
 _SHAPE_INFERENCE = "torch.distributed.tensor._sharding_prop"
 
 
+@functools.cache
 def name_of(op: Any) -> str:
     return f"higher_order::{op.name()}" if isinstance(op, HigherOrderOperator) else op._schema.name
 
@@ -50,8 +51,12 @@ def _is_dense(tensor: Tensor) -> bool:
 def arguments_by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     if isinstance(op, HigherOrderOperator):
         return inspect.signature(op.__call__).bind(*args, **kwargs).arguments
-    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
-    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    return _defaults(op) | dict(zip(_defaults(op), args, strict=False)) | kwargs
+
+
+@functools.cache
+def _defaults(op: Any) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
 def composite_kernel(op: Any, args: Sequence[Any]) -> Callable[..., Any] | None:

@@ -1,23 +1,27 @@
 """Puts back what a forward pass changes: tensors, gradients, module attributes and random state."""
 
 import dataclasses
-import inspect
+import functools
 import random
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import ModuleType, NoneType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torch_ext._compat.modes import modes_replaced
-from torch_ext._compat.tensors import has_values, is_freed, is_leaf, keeping_version, plain_tensors
-from torch_ext._costs.pretend.modules import script_attributes, tables_of
+from torch_ext._compat.copies import keep_bindings, keep_values
+from torch_ext._compat.dispatch import OpOverload, tree_leaves
+from torch_ext._compat.modes import EagerMode, modes_replaced
+from torch_ext._compat.tensors import has_values, is_wrapper
+from torch_ext._costs.pretend.fakes import effects_of
 from torch_ext._costs.pretend.snapshot import Snapshot
 
 _ATTRIBUTES_OF_EVERY_MODULE = vars(nn.Module()).keys()
+_HOLD_NO_STATE = (int, float, str, NoneType, type, ModuleType, nn.Module)
 
 
 def state_of(model: nn.Module, inputs: Any) -> list[Any]:
@@ -25,14 +29,14 @@ def state_of(model: nn.Module, inputs: Any) -> list[Any]:
     found: dict[int, Any] = {}
 
     def visit(value: Any, *, enters_objects: bool) -> None:
-        if id(value) in found or isinstance(value, type | nn.Module) or inspect.ismodule(value):
+        if isinstance(value, _HOLD_NO_STATE) or id(value) in found:
             return
-        if isinstance(value, Mapping):
+        if isinstance(value, Tensor | torch.Generator):
+            children = []
+        elif isinstance(value, Mapping):
             children = list(value.values())
         elif isinstance(value, list | tuple | set | deque):
             children = list(value)
-        elif isinstance(value, Tensor | torch.Generator):
-            children = []
         elif enters_objects:  # Such as a cache of keys and values.
             fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
             children = [getattr(value, "__dict__", ()), *(getattr(value, each.name, None) for each in fields)]
@@ -48,7 +52,7 @@ def state_of(model: nn.Module, inputs: Any) -> list[Any]:
         attributes = [
             value for name, value in vars(module).items() if name not in _ATTRIBUTES_OF_EVERY_MODULE
         ]
-        visit([*attributes, *(value for _, value in script_attributes(module))], enters_objects=False)
+        visit([*attributes, *(value for _, value in _script_attributes(module))], enters_objects=False)
     return list(found.values())
 
 
@@ -57,6 +61,7 @@ def preserved(model: nn.Module, state: list[Any]) -> Iterator[None]:
     from torch_ext._costs.pretend.wrappers import fsdp1, fsdp2
 
     snapshot = Snapshot()
+    on_write = _CopyOnWrite(snapshot)
     try:
         # The user's own modes have no business with the copies, and a FakeTensorMode would refuse them.
         with modes_replaced([]):
@@ -67,32 +72,91 @@ def preserved(model: nn.Module, state: list[Any]) -> Iterator[None]:
                 elif type(value) in (list, dict, set, deque, defaultdict, OrderedDict):
                     snapshot.keep_items(value)
             _keep_random_state(snapshot, {tensor.device for tensor in tensors if has_values(tensor)})
+            shards = []
             for module in model.modules():
-                for table in tables_of(module):
-                    snapshot.keep_items(table)
-                for set_attribute, value in script_attributes(module):
+                for table in (vars(module), module._parameters, module._buffers):
+                    if isinstance(table, dict):  # A TorchScript module keeps the last two elsewhere.
+                        snapshot.keep_items(table)
+                for set_attribute, value in _script_attributes(module):
                     snapshot.callback(set_attribute, value)
-                tensors += fsdp1.hidden_tensors(snapshot, module) + fsdp2.hidden_tensors(module)
-            for tensor in filter(snapshot.is_new, tensors):
-                _keep_tensor(snapshot, tensor)
-        yield
+                shards += fsdp1.hidden_tensors(snapshot, module) + fsdp2.hidden_tensors(module)
+            for tensor in filter(snapshot.is_new, tensors + shards):
+                # FSDP frees weights without an op.
+                can_wait = isinstance(tensor, nn.Parameter) and not shards
+                _keep_tensor(snapshot, tensor, on_write if can_wait else None)
+        with on_write:
+            yield
     finally:
         with modes_replaced([]):
             snapshot.close()
 
 
-def _keep_tensor(snapshot: Snapshot, tensor: Tensor) -> None:
-    if tensor.requires_grad and is_leaf(tensor):  # The pass may call backward.
+def _script_attributes(module: nn.Module) -> Iterator[tuple[Callable[[Any], None], Any]]:
+    """The setter and the value of each attribute that TorchScript keeps for `module`."""
+    if isinstance(module, torch.jit.ScriptModule):
+        script: Any = module._c
+        for name, value in torch._C._jit_debug_module_iterators(script)["named_attributes"]:  # type: ignore[attr-defined]
+            if not isinstance(value, torch.ScriptObject):
+                yield functools.partial(script.setattr, name), value
+
+
+class _CopyOnWrite(EagerMode):
+    """Copies a weight only before an op may change it, since copying all costs as much as the pass."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__()
+        self._snapshot = snapshot
+        self.waiting: dict[int | None, list[Tensor]] = {}
+
+    def __torch_dispatch__(
+        self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if any(map(is_wrapper, types)):
+            return NotImplemented
+        if self.waiting:
+            for tensor in _exposed_to_writes(func, args, kwargs):
+                for data in self.waiting.pop(_storage_of(tensor), ()):
+                    with modes_replaced([]):
+                        keep_values(self._snapshot, data)
+        return func(*args, **kwargs)
+
+
+def _exposed_to_writes(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    # Only ATen's schemas can be trusted, and NumPy and other libraries get their pointers through detach.
+    if not isinstance(op, OpOverload) or op.namespace != "aten" or op is torch.ops.aten.detach.default:
+        return tree_leaves((args, kwargs))
+    written = effects_of(op).written
+    return (
+        tree_leaves([args[at] if at < len(args) else kwargs.get(name) for at, name in written])
+        if written
+        else []
+    )
+
+
+def _storage_of(value: Any) -> int | None:
+    is_plain = type(value) in (Tensor, nn.Parameter) and torch._C._has_storage(value)
+    return torch._C._storage_id(value) if is_plain else None  # type: ignore[attr-defined]
+
+
+def _keep_tensor(snapshot: Snapshot, tensor: Tensor, on_write: _CopyOnWrite | None) -> None:
+    if tensor.requires_grad and _is_leaf(tensor):  # The pass may call backward.
         snapshot.callback(_restore_gradient, tensor, tensor.grad)
         if tensor.grad is not None:
-            _keep_tensor(snapshot, tensor.grad)
+            _keep_tensor(snapshot, tensor.grad, on_write)
     if not tensor.is_inference():
-        snapshot.enter_context(keeping_version(tensor))
-    for plain in plain_tensors(tensor):
-        if has_values(plain) and not is_freed(plain):
-            data = plain.detach() if plain.is_mkldnn else plain.data
-            # On the host, since the model may fill most of its device.
-            snapshot.callback(_restore_tensor, plain, data, data.clone() if data.is_cpu else data.cpu())
+        # A backward pass that has saved the tensor must not notice the writes.
+        snapshot.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
+    for data in keep_bindings(snapshot, tensor):
+        if on_write is not None and (storage := _storage_of(data)):
+            on_write.waiting.setdefault(storage, []).append(data)
+        else:
+            keep_values(snapshot, data)
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    """`tensor.is_leaf` raises for some views whose base has been written since."""
+    return not (tensor._base is not None and tensor._base.requires_grad) and tensor.is_leaf
 
 
 def _restore_gradient(tensor: Tensor, gradient: Tensor | None) -> None:
@@ -103,22 +167,6 @@ def _restore_gradient(tensor: Tensor, gradient: Tensor | None) -> None:
     else:  # FSDP keeps a whole gradient on a shard while it accumulates, which the setter would refuse.
         data, tensor.data = tensor.data, gradient
         tensor.grad, tensor.data = gradient, data
-
-
-def _restore_tensor(tensor: Tensor, data: Tensor, values: Tensor) -> None:
-    with torch.inference_mode(tensor.is_inference()):
-        if type(data) is Tensor:
-            tensor.data = data  # Momentum encoders rebind it.
-        if not is_freed(data) and not _is_known_equal(data, values):
-            data.copy_(values)
-
-
-def _is_known_equal(data: Tensor, values: Tensor) -> bool:
-    """By their bytes, as a NaN equals nothing, and some dtypes cannot be compared."""
-    if data.layout != torch.strided or data.is_nested or data.is_quantized:
-        return False
-    plain = (each.cpu().resolve_conj().resolve_neg() for each in (data, values))
-    return torch.equal(*(each.unsqueeze(-1).view(torch.uint8) for each in plain))
 
 
 def _keep_random_state(snapshot: Snapshot, devices: set[torch.device]) -> None:

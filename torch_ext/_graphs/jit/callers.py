@@ -1,5 +1,6 @@
 """Who is tracing, which only the Python stack tells."""
 
+import inspect
 import sys
 
 from torch.jit._trace import ONNXTracedModule
@@ -9,7 +10,8 @@ from torch_ext._graphs.calls.callers import ONNX_REFUSAL, frames
 
 def is_counting() -> bool:
     """Whether fvcore or mmengine is tracing: they call `_get_trace_graph`, and torch.jit.trace does not."""
-    if not any(frame.f_code is ONNXTracedModule.forward.__code__ for frame in frames()):
+    code = inspect.unwrap(ONNXTracedModule.forward).__code__
+    if not any(frame.f_code is code for frame in frames()):
         return False
     # The TorchScript ONNX exporter calls it too, and would export a model with its collectives left out.
     if (onnx := sys.modules.get("torch.onnx")) and onnx.is_in_onnx_export():

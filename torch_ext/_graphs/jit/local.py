@@ -17,7 +17,7 @@ from torch_ext._graphs.calls.bookkeeping import is_bookkeeping
 from torch_ext._graphs.calls.call import Call, finished_work, op_result, read_call
 from torch_ext._graphs.calls.callers import frames, object_collective
 from torch_ext._graphs.calls.forms import FORM_OF_OP
-from torch_ext._graphs.jit import graph
+from torch_ext._graphs.jit import counted_state, graph
 from torch_ext._graphs.jit.callers import is_counting
 from torch_ext._graphs.jit.options import COMMUNICATE
 from torch_ext._graphs.jit.work import LocalReceive
@@ -73,6 +73,7 @@ class LocalAnswers(PretendingMode):
 
 
 def answered(call: Call, size: int, rank: int) -> dist.Work:
+    counted_state.before_answer()
     with torch.no_grad():
         answer(call, size, rank)
     if call.form.name == "recv_any_source":

@@ -1,0 +1,77 @@
+"""Takes pretend data back out of a model that fvcore or mmengine has counted.
+
+They run the model itself, which may store what a collective gave it, as MoCo's queue does.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor, nn
+from torch.jit._trace import ONNXTracedModule
+
+from torch_ext._compat.copies import keep_bindings, keep_values
+from torch_ext._compat.dispatch import outside_all_modes
+from torch_ext._compat.patch import Patch
+from torch_ext._graphs.jit import graph
+
+
+class _Count:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._undo = ExitStack()
+        self._is_answered = False
+        for module in model.modules():
+            for table in (vars(module), module._buffers):
+                if isinstance(table, dict):  # A TorchScript module keeps its buffers elsewhere.
+                    self._undo.callback(_restore_table, table, dict(table))
+        self._keep([*model.buffers(), *(value for each in model.modules() for value in vars(each).values())])
+
+    def before_answer(self) -> None:
+        """Weights are copied only now, so that a count without collectives does not pay for them."""
+        if not self._is_answered:
+            self._is_answered = True
+            self._keep(self._model.parameters())
+
+    def finish(self) -> None:
+        if self._is_answered:
+            with outside_all_modes():
+                self._undo.close()
+
+    def _keep(self, values: Iterable[Any]) -> None:
+        with graph.paused(), outside_all_modes():
+            tensors = (each for each in values if isinstance(each, Tensor) and not nn.parameter.is_lazy(each))
+            for tensor in tensors:
+                for data in keep_bindings(self._undo, tensor):
+                    keep_values(self._undo, data)
+
+
+def _restore_table(table: dict[str, Any], contents: dict[str, Any]) -> None:
+    """Only tensors and numbers, since wrappers note in other attributes that they are set up."""
+    for name, value in list(table.items()):
+        if name in contents and (isinstance(value, Tensor) or type(contents[name]) in (Tensor, int, float)):
+            table[name] = contents[name]
+        elif isinstance(value, Tensor):
+            del table[name]
+
+
+_count: ContextVar[_Count | None] = ContextVar("count", default=None)
+
+
+def before_answer() -> None:
+    if count := _count.get():
+        count.before_answer()
+
+
+def _trace(original: Callable[..., Any], traced: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    count = _Count(traced)
+    token = _count.set(count)
+    try:
+        return original(traced, *args, **kwargs)
+    finally:
+        _count.reset(token)
+        count.finish()
+
+
+PATCHES = [Patch.wrapping(ONNXTracedModule, "forward", _trace)]
