@@ -5,6 +5,7 @@ from torchft.process_group import ProcessGroupWrapper
 
 from torch_ext._backend.creator import merge_groups
 from torch_ext._backend.device import disclaim_absent_gpus
+from torch_ext._backend.inspection import find_backend
 from torch_ext._backend.register import BACKEND_NAME, register
 from torch_ext._compat import groups
 
@@ -17,10 +18,19 @@ class ProcessGroupMyext(ProcessGroupWrapper):
     def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> dist.ProcessGroup:
         register()
         disclaim_absent_gpus(BACKEND_NAME)
-        backend = merge_groups(store, f"torchft quorum {self._quorum_id}", rank, world_size, self._timeout)
+        backend = merge_groups(store, "torchft", rank, world_size, self._timeout)
         group = dist.ProcessGroup(store, rank, world_size)
         groups.serve_with(group, backend, dist.Backend.backend_capability[BACKEND_NAME])
         return group
+
+    def errored(self) -> Exception | None:
+        """Why this step must not be committed. On NCCL a call's `wait` returns before that can be known."""
+        backend = find_backend(self._pg)
+        if backend is None:
+            return dist.DistBackendError("myext: the process group has been aborted, or never configured")
+        backend._await_gpu()
+        error = backend._error()
+        return dist.DistBackendError(error) if error else None
 
     def getBackendName(self) -> str:
         return "torchft-myext"

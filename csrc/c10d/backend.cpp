@@ -1,8 +1,19 @@
 #include "c10d/backend.h"
 
+#include <ATen/DeviceAccelerator.h>
+
 #include "c10d/interpreter.h"
 
 namespace myext {
+namespace {
+
+c10::Device current_gpu() {
+  const std::optional<c10::DeviceType> type = at::accelerator::getAccelerator();
+  TORCH_CHECK(type, "myext: memory pools need a GPU");
+  return {*type, at::accelerator::getDeviceIndex()};
+}
+
+}  // namespace
 
 Backend::Backend(std::shared_ptr<Communicator> communicator,
                  c10::intrusive_ptr<c10d::Backend::Options> nccl_options)
@@ -42,8 +53,15 @@ void Backend::set_reduction(Lowering& call, const c10d::ReduceOp& reduce_op) {
   if (kind != ReduceKind::kPremulSum) return call.set_reduction(kind);
   const auto* factor = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(reduce_op.supplement_.get());
   if (factor == nullptr) call.reject("PREMUL_SUM has no factor");
-  call.set_reduction(
-      kind, factor->tensor_factor.defined() ? factor->tensor_factor.item<double>() : factor->double_factor);
+  const at::Tensor& tensor = factor->tensor_factor;
+  if (!tensor.defined() || tensor.is_cpu()) {
+    return call.set_reduction(kind, tensor.defined() ? tensor.item<double>() : factor->double_factor);
+  }
+  if (tensor.numel() != 1)
+    call.reject(c10::str("the factor of PREMUL_SUM has ", tensor.numel(), " elements"));
+  const PlainTensorOps plain;
+  call.set_reduction(kind);
+  call.set_device_factor(tensor.reshape({}).clone());  // As it is now, although the call may run later.
 }
 
 template <class Start>
@@ -182,17 +200,19 @@ WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
 WorkPtr Backend::run_message(Kind kind, const Tensors& tensors, std::optional<int64_t> peer, int tag) {
   const std::shared_ptr<Communicator> live = communicator();
   Lowering call(live->topology(), kind);
+  if (p2p::is_reserved(tag)) call.reject(c10::str("the tag must be above ", p2p::kDetourTag, ", got ", tag));
   Op op = call.message(call.only(tensors), peer, tag).finish();
-  const bool launched = translating_errors([&] { return live->launches_message(op); });
+  std::unique_lock lock(mutex_);
+  const bool batched = batch_ && live->router().takes_batches();
+  lock.unlock();
+  const bool launched = translating_errors([&] { return live->launches_message(op, batched); });
   ++calls_;
   if (!launched) return joined(work_for({&op, 1}, [&] { return live->post_message(std::move(op)); }));
-  std::unique_lock lock(mutex_);
-  if (batch_) {
-    batch_->launched_messages.push_back(std::move(op));
-    return nullptr;
-  }
-  lock.unlock();
-  return work_for({&op, 1}, [&] { return live->launch_messages({&op, 1}, false); });
+  if (!batched) return joined(work_for({&op, 1}, [&] { return live->launch_messages({&op, 1}, false); }));
+  lock.lock();
+  TORCH_CHECK(batch_, "myext: another thread has ended this batch");
+  batch_->launched_messages.push_back(std::move(op));
+  return nullptr;
 }
 
 WorkPtr Backend::joined(WorkPtr work) {
@@ -203,7 +223,7 @@ WorkPtr Backend::joined(WorkPtr work) {
 
 // Only NCCL needs to see a batch of messages at once. Elsewhere batch_isend_irecv gets a Work for each, as on
 // gloo.
-bool Backend::supportsCoalescing() const { return communicator()->router().launches_messages(); }
+bool Backend::supportsCoalescing() const { return communicator()->router().takes_batches(); }
 
 void Backend::startCoalescing() {
   std::optional<Batch> unfinished;  // torch does not end a block that an exception leaves.
@@ -261,6 +281,37 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
   translating_errors([&] { communicator()->connect_gpu(device); });
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::nccl() const {
+  const std::shared_ptr<Communicator> live = communicator();
+  const Transport* gpu = live->router().gpu();
+  return gpu != nullptr ? gpu->nccl() : nullptr;
+}
+
+// Null is torch's usual allocator. NCCL's belongs to no communicator, so until there is one any will do.
+std::shared_ptr<c10::Allocator> Backend::getMemAllocator() {
+  const std::shared_ptr<Communicator> live = communicator();
+  if (live->router().gpu() != nullptr) return nccl() ? nccl()->getMemAllocator() : nullptr;
+  DeviceApi& api = live->router().device_api();
+  const c10::Device device = current_gpu();
+  if (!api.locate(device).has_nccl) return nullptr;
+  const c10::intrusive_ptr<c10d::Backend> unconnected = api.create_nccl(device, {getRank()}, "allocator");
+  unconnected->shutdown();
+  return unconnected->getMemAllocator();
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::connected_nccl() {
+  eagerConnectSingleDevice(current_gpu());
+  return nccl();
+}
+
+bool Backend::supportsTensorAlloc(c10::DeviceIndex device) {
+  return nccl() && nccl()->supportsTensorAlloc(device);
+}
+
+at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
+  return nccl() ? nccl()->allocateTensor(size, options) : at::empty({size}, options);
 }
 
 c10::intrusive_ptr<c10d::Backend::Options> Backend::getBackendOptions() {

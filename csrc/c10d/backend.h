@@ -98,6 +98,13 @@ class Backend final : public c10d::Backend {
       const c10::intrusive_ptr<c10d::Backend::Options>& options) override;
   void eagerConnectSingleDevice(at::Device device) override;
 
+  // Memory that NCCL can use without copies. The other routes have no use for it, and take any.
+  std::shared_ptr<c10::Allocator> getMemAllocator() override;
+  bool supportsTensorAlloc(c10::DeviceIndex device) override;
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override;
+  // Null on another route. Collective if the route is yet to be chosen.
+  c10::intrusive_ptr<c10d::Backend> connected_nccl();
+
   // NOLINTNEXTLINE(readability-const-return-type): c10d's signature.
   const std::string getBackendName() const override { return kName; }
   c10::intrusive_ptr<c10d::Backend::Options> getBackendOptions() override;
@@ -133,6 +140,7 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<Work> work_for(std::span<const Op> ops, const Start& start);
   WorkPtr run_message(Kind kind, const Tensors& tensors, std::optional<int64_t> peer, int tag);
   WorkPtr joined(WorkPtr work);
+  c10::intrusive_ptr<c10d::Backend> nccl() const;
   std::shared_ptr<Communicator> release_communicator();
 
   const os::ForkDetector process_;

@@ -178,7 +178,7 @@ c10::intrusive_ptr<Future> JointWork::getFuture() {
         part->wait();  // Orders the stream on which the joint future is completed.
         std::ranges::move(part->value().toTensorVector(), std::back_inserter(tensors));
       }
-      joint->markCompleted(std::move(tensors));
+      complete_on_current_streams(*joint, std::move(tensors));
     }
   };
   std::vector<c10::intrusive_ptr<Future>> parts;

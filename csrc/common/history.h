@@ -16,6 +16,7 @@ namespace myext {
 class History {
  public:
   static constexpr size_t kLeastKept = 128;
+  static constexpr uint64_t kNoTicket = UINT64_MAX;
 
   enum class State : uint8_t { kPending, kDone, kFailed, kDelegated };
 
@@ -77,6 +78,7 @@ class History {
   }
 
   void close(uint64_t ticket, State state, const Match* match = nullptr) {
+    if (ticket == kNoTicket) return;
     const std::scoped_lock lock(mutex_);
     Record& record = records_[ticket & mask_];
     if (record.ticket != ticket) return;

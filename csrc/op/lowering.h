@@ -17,6 +17,7 @@ class Lowering {
   // These come before the tensors. A timeout of zero or less stands for the group's.
   void set_waiting(bool blocking, Duration timeout);
   void set_reduction(ReduceKind reduce, double factor = 1);
+  void set_device_factor(at::Tensor factor) { op_.factor = std::move(factor); }
   void set_root(int64_t root, const char* role = "root");
 
   // c10d passes a list where it means one.

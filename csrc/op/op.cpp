@@ -13,7 +13,7 @@ std::string list_counts(const Side& side) {
 }
 
 std::string details_of(const Op& op) {
-  if (op.parts.empty()) return "";
+  if (op.parts.empty()) return op.details.value_or("");
   const Part& first = op.parts.front();
   if (op.parts.size() > 1) {
     std::string text;
@@ -66,6 +66,8 @@ void cut(const Side& side, bool written, std::vector<Bytes>& pieces) {
 bool Side::is_even() const { return std::ranges::adjacent_find(counts, std::not_equal_to()) == counts.end(); }
 
 int64_t Side::total() const { return std::accumulate(counts.begin(), counts.end(), int64_t{0}); }
+
+Op Op::outline() const { return {.signature = signature, .timeout = timeout, .details = details_of(*this)}; }
 
 Call Op::call(uint64_t sequence) const {
   return {signature, sequence, [this] { return details_of(*this); }};

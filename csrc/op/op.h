@@ -52,6 +52,12 @@ struct Op {
   int ranks = 0;  // In the group.
   int tag = 0;    // Of a message.
 
+  at::Tensor factor;  // PREMUL_SUM's, while only the device knows it.
+  // Set in an outline, which has no tensors: what its parts said about their sizes.
+  std::optional<std::string> details;
+
+  // All that it takes to compare the call.
+  Op outline() const;
   // Refers to this object.
   Call call(uint64_t sequence) const;
   // The larger of this rank's input and output.

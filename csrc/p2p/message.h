@@ -3,6 +3,7 @@
 #include <atomic>
 #include <exception>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <optional>
 
@@ -13,6 +14,14 @@
 #include "p2p/bounce_buffer.h"
 
 namespace myext::p2p {
+
+// The lowest tags are myext's own, for what goes with the messages that users send through NCCL with tag 0.
+inline constexpr int kAnnouncementTag = std::numeric_limits<int>::min();
+inline constexpr int kSenderHelloTag = kAnnouncementTag + 1;
+inline constexpr int kReceiverHelloTag = kAnnouncementTag + 2;
+inline constexpr int kDetourTag = kAnnouncementTag + 3;
+constexpr bool is_reserved(int tag) { return tag <= kDetourTag; }
+constexpr int users_tag(int tag) { return is_reserved(tag) ? 0 : tag; }
 
 // One send or recv. The signature's root is the peer.
 struct Message {

@@ -178,9 +178,9 @@ void Protocol::match(const MessagePtr& message, int peer, const Envelope& envelo
       (envelope.on_device != 0) != on_device) {
     Signature sent{
         .kind = Kind::kSend, .dtype = envelope.dtype, .root = topology_.rank(), .count = envelope.count};
-    sent.on_gpu = envelope.on_device != 0 ? 1 : 0;
-    end(message,
-        std::make_exception_ptr(failure_.record(wrong_receive(topology_, sent, expected, envelope.tag))));
+    sent.on_gpu = envelope.on_device != 0 || is_reserved(envelope.tag) ? 1 : 0;
+    end(message, std::make_exception_ptr(
+                     failure_.record(wrong_receive(topology_, sent, expected, users_tag(envelope.tag)))));
   } else if (envelope.type == Envelope::kEager) {
     if (on_device || envelope.length != message->data.size()) corrupt(peer);
     kernels::copy(message->data.data(), payload, envelope.length, false);
@@ -309,8 +309,9 @@ std::vector<Protocol::OpenMessage> Protocol::sample() const {
   std::vector<OpenMessage> sample;
   for (const Key& key : keys) {
     const Message& message = *open_.at(key);
-    sample.push_back({message.signature, message.tag, message.serial, message.moved, message.on_wire,
-                      message.waited_for, message.deadline.has_value(), message.sleepers.foremost()});
+    sample.push_back({message.signature, users_tag(message.tag), message.serial, message.moved,
+                      message.on_wire, message.waited_for, message.deadline.has_value(),
+                      message.sleepers.foremost()});
   }
   return sample;
 }

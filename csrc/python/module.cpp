@@ -77,6 +77,17 @@ std::optional<std::string> error(const Backend& backend) {
   return communicator->failure().get().what();
 }
 
+// A method that only torch's NCCL has, and only in Python.
+auto forward_to_nccl(const char* method) {
+  return [method](Backend& backend, const py::args& args, const py::kwargs& kwargs) {
+    const auto nccl = [&] {
+      const py::gil_scoped_release released;
+      return backend.connected_nccl();
+    }();
+    if (nccl) py::cast(nccl).attr(method)(*args, **kwargs);
+  };
+}
+
 // Takes over the descriptor.
 std::shared_ptr<ControlBlock> map_control_block(const Topology& topology, int descriptor) {
   return std::make_shared<ControlBlock>(
@@ -130,12 +141,24 @@ void define(py::module_& module) {
       .def("_gpu_route", &gpu_route)
       .def("_device_bytes", &device_bytes)
       .def("_error", &error)
+      .def(
+          "_await_gpu",
+          [](const Backend& backend) { translating_errors([&] { backend.communicator()->await_gpu(); }); },
+          NoGil())
       .def_property("_aliases", &Backend::aliases, &Backend::set_aliases)
       // torch calls the rest by these names on its own backends.
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def("perform_nocolor_split",
            [](const Backend&, const py::object& /*device*/) {})  // Non-members have no part.
       .def("_set_default_timeout", &Backend::setTimeout, NoGil())
+      // torch's own cannot return None.
+      .def_property_readonly("mem_allocator",
+                             [](Backend& backend) {
+                               const auto allocator = backend.getMemAllocator();
+                               return allocator ? py::cast(allocator) : py::none();
+                             })
+      .def("register_mem_pool", forward_to_nccl("register_mem_pool"))
+      .def("deregister_mem_pool", forward_to_nccl("deregister_mem_pool"))
       .def("get_error", [](Backend& backend) { return backend.getError(); });
 
   define_survival(py::reinterpret_borrow<BackendClass>(module.attr("Backend")));

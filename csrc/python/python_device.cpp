@@ -44,8 +44,9 @@ class PythonDeviceApi final : public DeviceApi {
     if (Py_IsInitialized() != 0) call<void>("collect_shared");
   }
 
-  c10::intrusive_ptr<c10d::Backend> create_nccl() override {
-    return call<c10::intrusive_ptr<c10d::Backend>>("create_nccl");
+  c10::intrusive_ptr<c10d::Backend> create_nccl(c10::Device device, const std::vector<int>& ranks,
+                                                const std::string& part) override {
+    return call<c10::intrusive_ptr<c10d::Backend>>("create_nccl", device, ranks, part);
   }
 
   void warn(const std::string& message) override { call<void>("warn", message); }

@@ -15,6 +15,11 @@ void throw_if_failed(const Outcome& outcome) {
   if (outcome.error) std::rethrow_exception(outcome.interrupt ? outcome.interrupt : outcome.error);
 }
 
+double read_factor(const at::Tensor& factor) {
+  const auto value = factor.item<double>();
+  return std::isnan(value) ? std::numeric_limits<double>::quiet_NaN() : value;  // As `Lowering` has it.
+}
+
 void wait_and_throw(Completion& completion) {
   completion.wait(std::nullopt);
   throw_if_failed({completion.error(), nullptr});
@@ -39,12 +44,12 @@ Communicator::Communicator(GroupResources resources, std::string gpu_route, Dura
       checks_(resources.checks),
       interrupts_(interrupts),
       timeout_(timeout),
-      router_(std::move(resources), std::move(gpu_route)),
+      router_(std::move(resources), std::move(gpu_route), timeout_),
       polls_(router_.host().polls()) {}
 
 void Communicator::set_timeout(Duration timeout) {
   timeout_ = timeout;
-  if (Transport* gpu = router_.gpu()) gpu->set_timeout(timeout);
+  for (Transport* gpu : router_.gpu_transports()) gpu->set_timeout(timeout);
 }
 
 bool Communicator::has_left(int rank) {
@@ -105,32 +110,42 @@ CompletionPtr Communicator::collective(Op&& op) {
   Launcher* const launcher = router_.for_collective(op)->launcher();
   if (launcher == nullptr) {
     refuse_capture(op);
+    if (op.factor.defined()) op.signature.factor = read_factor(op.factor);
     return enqueue(std::move(op));
   }
   const bool capturing = router_.device_api().is_capturing(op.device);
-  if (checks_ == Checks::kAll && !capturing) {
-    Op comparison = op;
-    comparison.blocking = true;
-    enqueue(std::move(comparison));
-  }
-  return launch({&op, 1}, *launcher, capturing, [&] { return launcher->launch_collective(op, capturing); });
+  return launch({&op, 1}, *launcher, capturing, compare_launched(op),
+                [&] { return launcher->launch_collective(op, capturing); });
 }
 
-bool Communicator::launches_message(const Op& op) {
+// It takes the call's place in the queue. If the ranks disagree the group fails, which aborts the call.
+CompletionPtr Communicator::compare_launched(const Op& op) {
+  if (checks_ == Checks::kHost) return nullptr;
+  Op outline = op.outline();
+  outline.blocking = checks_ == Checks::kAll;
+  CompletionPtr verdict = enqueue(std::move(outline));
+  if (!verdict) return nullptr;
+  ++comparisons_;
+  verdict->observe([this] { --comparisons_; });
+  return verdict;
+}
+
+bool Communicator::launches_message(const Op& op, bool batched) {
   admit();
-  const Launcher* launcher = router_.for_message(op).launcher();
-  return launcher != nullptr && launcher->accepts_message(op);
+  Launcher* const launcher = router_.for_message(op).launcher();
+  return launcher != nullptr && launcher->accepts_message(op, batched);
 }
 
 CompletionPtr Communicator::launch_messages(std::span<Op> ops, bool batched) {
   Launcher& launcher = *router_.for_message(ops.front()).launcher();
   const bool capturing = router_.device_api().is_capturing(ops.front().device);
-  return launch(ops, launcher, capturing, [&] { return launcher.launch_messages(ops, batched, capturing); });
+  return launch(ops, launcher, capturing, nullptr,
+                [&] { return launcher.launch_messages(ops, batched, capturing); });
 }
 
 template <class Start>
 CompletionPtr Communicator::launch(std::span<Op> ops, const Launcher& launcher, bool capturing,
-                                   const Start& start) {
+                                   CompletionPtr verdict, const Start& start) {
   for (const Op& op : ops) history_.close(record(op, 0), History::State::kDelegated);
   LaunchPtr launched;
   try {
@@ -141,7 +156,8 @@ CompletionPtr Communicator::launch(std::span<Op> ops, const Launcher& launcher, 
   if (!launched) return nullptr;
   using enum StreamCompletion::HostWaits;
   const auto host_waits = capturing ? kNever : launcher.waits_block() ? kAlways : kWithTimeout;
-  auto completion = std::make_shared<StreamCompletion>(*this, ops.front(), std::move(launched), host_waits);
+  auto completion = std::make_shared<StreamCompletion>(*this, ops.front(), std::move(launched),
+                                                       std::move(verdict), host_waits);
   if (!ops.front().blocking) return completion;
   wait_and_throw(*completion);
   return nullptr;
@@ -160,8 +176,20 @@ void Communicator::choose_gpu_route(c10::Device device) {
 }
 
 void Communicator::connect_gpu(c10::Device device) {
-  if (router_.gpu() == nullptr) choose_gpu_route(device);
-  router_.gpu()->connect();
+  if (router_.gpu() != nullptr) return;
+  router_.bind_device();
+  choose_gpu_route(device);
+}
+
+void Communicator::await_gpu() {
+  try {
+    const WaitPolicy waiting = policy(std::nullopt, true);
+    if (poll_device(waiting, [&] { return comparisons_ == 0 && !backlog().collectives; })) return;
+    failure().record(
+        control_.detector.time_out(waiting.timeout, control_.progress.last_delegated().signature));
+  } catch (const Failure&) {
+    return;
+  }
 }
 
 // A wait that does not poll cannot run Python's signal handlers, so then the worker runs everything.
@@ -193,7 +221,9 @@ Outcome Communicator::execute(Op& op, const Provenance& provenance, bool on_call
   if (failure().happened()) return {std::make_exception_ptr(failure().get()), nullptr};
   op.signature.origin = provenance.origin();
   op.signature.contested = provenance.contested() ? 1 : 0;
-  const uint64_t ticket = record(op, control_.progress.enter(op.signature));
+  const uint64_t sequence = control_.progress.enter(op.signature);
+  const uint64_t ticket =
+      op.details ? History::kNoTicket : record(op, sequence);  // Its launch has the record.
   try {
     std::optional<StreamFork> aside;
     if (inputs_ready != nullptr) aside.emplace(job_stream_.on(op.device), *inputs_ready);
@@ -224,7 +254,7 @@ bool Communicator::poll_device(const WaitPolicy& policy, const std::function<boo
   const Clock::time_point start = Clock::now();
   while (true) {
     // In this order, because aborting the work also ends it.
-    const bool ended = done();
+    const bool ended = done() && std::ranges::none_of(router_.gpu_transports(), &Transport::troubled);
     failure().check();
     if (ended || policy.expired(start)) return ended;
     std::this_thread::sleep_for(since(start) < kTick ? 20us : 5ms);

@@ -48,12 +48,14 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   // Null for a blocking call.
   CompletionPtr collective(Op&& op);
-  // Whether the message is launched on a stream, and may therefore be part of a batch. If not, it is posted.
-  bool launches_message(const Op& op);
+  // Whether the message is launched on a stream. If not, it is posted.
+  bool launches_message(const Op& op, bool batched);
   CompletionPtr launch_messages(std::span<Op> ops, bool batched);
   CompletionPtr post_message(Op&& op);
-  // Collective: chooses the GPU route, and makes the connections that its first call would.
+  // Collective: chooses the GPU route and connects it, unless a call has.
   void connect_gpu(c10::Device device);
+  // Waits until the collectives that were only enqueued have been compared and have run, or the group fails.
+  void await_gpu();
 
   void abort(const std::string& what);
   // Lets pending operations finish while they make progress, and then ends them.
@@ -75,8 +77,11 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void refuse_capture(const Op& op);
   void choose_gpu_route(c10::Device device);
   CompletionPtr enqueue(Op&& op);
+  // Null if nothing is left to wait for.
+  CompletionPtr compare_launched(const Op& op);
   template <class Start>
-  CompletionPtr launch(std::span<Op> ops, const Launcher& launcher, bool capturing, const Start& start);
+  CompletionPtr launch(std::span<Op> ops, const Launcher& launcher, bool capturing, CompletionPtr verdict,
+                       const Start& start);
   WaitPolicy policy(std::optional<Duration> timeout, bool on_caller) const;
   // With the queue's turn. A GPU call that was queued comes with `inputs_ready`, and is complete on return.
   Outcome execute(Op& op, const Provenance& provenance, bool on_caller, const Event* inputs_ready);
@@ -101,6 +106,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   const Checks checks_;
   const InterruptChecks interrupts_;
   std::atomic<Duration> timeout_;
+  std::atomic<int> comparisons_{0};  // Of launched calls, and still in the queue.
   History history_;
   Demand demand_;
   StallClock stall_clock_;

@@ -124,9 +124,11 @@ void StreamCompletion::wait(std::optional<Duration> timeout) {
   const bool holds_host =
       host_waits_ == HostWaits::kAlways || (host_waits_ == HostWaits::kWithTimeout && timeout);
   const WaitPolicy policy = communicator->policy(timeout ? timeout : timeout_, true);
+  if (holds_host && verdict_) verdict_->wait(timeout);
   try {
     communicator->failure().check();
-    if (!holds_host || communicator->poll_device(policy, [this] { return done(); }))
+    const auto ready = [&] { return holds_host ? done() : launch_->enqueued(); };
+    if ((!holds_host && ready()) || communicator->poll_device(policy, ready))
       return launch_->order_current_stream();
   } catch (const std::exception&) {
     communicator->fail_and_throw(signature_.kind);

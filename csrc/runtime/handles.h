@@ -62,18 +62,20 @@ class StreamCompletion final : public Handle<Completion> {
  public:
   enum class HostWaits : uint8_t { kNever, kWithTimeout, kAlways };
 
-  StreamCompletion(Communicator& communicator, const Op& op, LaunchPtr launch, HostWaits host_waits)
+  StreamCompletion(Communicator& communicator, const Op& op, LaunchPtr launch, CompletionPtr verdict,
+                   HostWaits host_waits)
       : Handle(communicator),
         signature_(op.signature),
         timeout_(op.timeout),
         final_failure_(communicator.final_failure_),
         launch_(std::move(launch)),
+        verdict_(std::move(verdict)),
         host_waits_(host_waits) {}
 
-  bool done() const override { return launch_->done(); }
+  bool done() const override { return launch_->done() && (!verdict_ || verdict_->done()); }
   void wait(std::optional<Duration> timeout) override;
   int source() const override { return signature_.root; }
-  // Complete at once: it stands for a point in a stream.
+  // Complete once the call is enqueued: it stands for a point in a stream.
   c10::intrusive_ptr<c10::ivalue::Future> future() const { return launch_->future(); }
 
  private:
@@ -81,6 +83,7 @@ class StreamCompletion final : public Handle<Completion> {
   const std::optional<Duration> timeout_;
   const std::shared_ptr<const std::optional<Failure>> final_failure_;
   const LaunchPtr launch_;
+  const CompletionPtr verdict_;  // The comparison with the other ranks' calls, if there is one.
   const HostWaits host_waits_;
 };
 

@@ -26,11 +26,19 @@ int count_distinct(const std::vector<std::string>& names) {
 
 }  // namespace
 
-Router::Router(GroupResources resources, std::string gpu_route)
+Router::Router(GroupResources resources, std::string gpu_route, const std::atomic<Duration>& timeout)
     : resources_(std::move(resources)),
       setting_(std::move(gpu_route)),
-      host_(create_host_transport(resources_)),
-      last_resort_(routes().back().create({resources_, host_.get()})) {}
+      host_(create_host_transport(resources_)) {
+  resources_.timeout = &timeout;
+}
+
+c10::SmallVector<Transport*, 2> Router::gpu_transports() const {
+  c10::SmallVector<Transport*, 2> made;
+  if (chosen_) made.push_back(gpu_.get());
+  if (has_early_) made.push_back(early_.get());
+  return made;
+}
 
 Placement Router::locate(c10::Device device, BootstrapChannel& channel) const {
   const DeviceLocation own = device_api().locate(device);
@@ -61,9 +69,10 @@ void Router::choose_gpu_route(const Op& op, const WaitPolicy& policy) {
   BootstrapChannel channel(*host_, policy);
   const Placement placement = locate(device_, channel);
   early_messages_ = !channel.all(!early_messages_);
+  const bool eager = channel.all(eager_);
   for (gpu_route_ = first_choice(placement); !gpu_;) {
     try {
-      gpu_ = gpu_route_->create({resources_, host_.get(), &channel, device_});
+      gpu_ = gpu_route_->create({resources_, host_.get(), &channel, device_, eager});
     } catch (const Unavailable& cause) {
       gpu_route_ = first_suited(gpu_route_ + 1, placement);
       if (host_->topology().rank() != 0) continue;
@@ -76,11 +85,13 @@ void Router::choose_gpu_route(const Op& op, const WaitPolicy& policy) {
 
 Transport& Router::for_message(const Op& op) {
   if (!op.signature.on_gpu) return *host_;
-  if (!chosen_) {
+  if (!has_early_ && (!chosen_ || early_messages_)) {
     const std::scoped_lock lock(choosing_);
     if (!chosen_) early_messages_ = true;
+    if (early_messages_ && !early_) early_ = create_for_early_messages({resources_, host_.get()}, setting_);
+    has_early_ = early_ != nullptr;
   }
-  return early_messages_ ? *last_resort_ : *gpu_;
+  return has_early_ ? *early_ : *gpu_;
 }
 
 }  // namespace myext

@@ -32,4 +32,10 @@ constexpr std::array kRoutes{
 
 std::span<const Route> routes() { return kRoutes; }
 
+std::unique_ptr<Transport> create_for_early_messages(const TransportContext& context,
+                                                     std::string_view setting) {
+  if (setting != "auto" && setting != "nccl") return std::make_unique<StagedTransport>(context);
+  return std::make_unique<NcclTransport>(context, /*forced=*/setting == "nccl");
+}
+
 }  // namespace myext

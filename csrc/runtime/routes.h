@@ -17,7 +17,11 @@ struct Route {
   std::unique_ptr<Transport> (*create)(const TransportContext&);
 };
 
-// The best first. The last one serves any GPU tensors, and the ranks need not make it together.
+// The best first. The last one serves any GPU tensors.
 std::span<const Route> routes();
+// For GPU messages in a group that has no route, so the ranks need not make it together. `setting` is as for
+// a `Router`.
+std::unique_ptr<Transport> create_for_early_messages(const TransportContext& context,
+                                                     std::string_view setting);
 
 }  // namespace myext

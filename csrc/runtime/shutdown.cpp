@@ -47,8 +47,14 @@ void Communicator::enlist(const std::shared_ptr<Communicator>& communicator) {
 }
 
 Backlog Communicator::backlog() {
-  Transport* gpu = router_.gpu();
-  return gpu != nullptr && !failure().happened() ? gpu->backlog() : Backlog{};
+  Backlog all;
+  if (failure().happened()) return all;
+  for (Transport* gpu : router_.gpu_transports()) {
+    const Backlog own = gpu->backlog();
+    all = {all.collectives || own.collectives, all.sends || own.sends, all.receives || own.receives,
+           all.unanswered_sends || own.unanswered_sends};
+  }
+  return all;
 }
 
 bool Communicator::idle() {
@@ -72,13 +78,17 @@ bool Communicator::await_idle() {
     }
     // What is enqueued on a stream may have been a blocking call, so it gets the timeout of one.
     const Backlog pending = backlog();
-    const Duration limit = pending.collectives || pending.sends ? timeout() : kGrace;
+    const Duration limit = pending.collectives || pending.sends || comparisons_ != 0 ? timeout() : kGrace;
     if (stall_clock_.observe(progress()) >= limit) return false;
   }
   return true;
 }
 
 void Communicator::drain() {
+  // The answer that they wait for is one of the recvs.
+  const Clock::time_point start = Clock::now();
+  while (backlog().unanswered_sends && since(start) < kGrace) std::this_thread::sleep_for(1ms);
+  if (backlog().unanswered_sends) abort("ended with operations pending that its peers had not joined");
   router_.host().messages().cancel_receives(abandonment(topology(), "ended with a recv pending"));
   if (await_idle()) return;
   abort("ended with operations pending that its peers had not joined");
@@ -90,7 +100,7 @@ void Communicator::prepare_for_exit() {
   control_.liveness.declare(Presence::kExited);
   drain();
   failure().notice();
-  if (Transport* gpu = router_.gpu()) gpu->prepare_for_exit();
+  for (Transport* gpu : router_.gpu_transports()) gpu->prepare_for_exit();
   router_.host().prepare_for_exit();
 }
 
@@ -103,7 +113,7 @@ void Communicator::close() {
   if (queue_.is_mid_collective()) abort("called destroy during a collective");
   queue_.close();
   queue_.abandon(std::make_exception_ptr(abandonment(topology(), "called destroy with operations pending")));
-  if (Transport* gpu = router_.gpu()) gpu->close();
+  for (Transport* gpu : router_.gpu_transports()) gpu->close();
   if (failure().happened()) *final_failure_ = failure().get();
   unwatch();
   control_.liveness.leave();

@@ -62,7 +62,7 @@ std::vector<Wait> WatchedGroup::open_calls() const {
                      .blocked = blocked});
   }
   // Asking NCCL whether it has finished would break a graph capture. It has not while a rank lags behind.
-  if (const Activity last = control.progress.last_delegated(); last.sequence != 0) {
+  if (const Activity last = control.progress.last_delegated(); last.sequence != 0 && calls.empty()) {
     calls.push_back({Wait::Type::kDelegated, last.signature, last.sequence, 0});
   }
   for (const p2p::Protocol::OpenMessage& message : messages_.sample()) {

@@ -21,6 +21,7 @@ class BootstrapChannel {
   // Whether it holds on every rank.
   bool all(bool holds) { return std::ranges::all_of(all_gather(holds ? "" : "no"), &std::string::empty); }
   void barrier() { all_gather(""); }
+  const WaitPolicy& policy() const { return policy_; }
 
  private:
   HostTransport& host_;

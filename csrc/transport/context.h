@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "control/control_block.h"
@@ -11,7 +12,7 @@ namespace myext {
 class BootstrapChannel;
 class HostTransport;
 
-// How far the ranks' calls are compared before data moves.
+// How far the ranks' calls are compared. Those for NCCL are not, in the background, or before it gets them.
 enum class Checks : uint8_t { kHost, kNetwork, kAll };
 
 // How busy a host is. Its ranks agree on this.
@@ -30,14 +31,16 @@ struct GroupResources {
   Checks checks;
   std::shared_ptr<NetworkEngine> engine;  // If the group spans hosts.
   std::unique_ptr<DeviceApi> device_api;
+  const std::atomic<Duration>* timeout = nullptr;  // The group's, which may change.
 };
 
-// What a transport is made from. The last three are for those of GPU tensors.
+// What a transport is made from. All but the first are for those of GPU tensors.
 struct TransportContext {
   GroupResources& resources;
   HostTransport* host = nullptr;
   BootstrapChannel* channel = nullptr;
   c10::Device device = c10::kCPU;
+  bool eager = false;  // The user has bound the group to the device.
 
   ControlBlock& control() const { return *resources.control; }
 };

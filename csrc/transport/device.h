@@ -30,7 +30,9 @@ class DeviceApi {
   // Frees the shared memory that no rank uses any more.
   virtual void collect_shared() = 0;
 
-  virtual c10::intrusive_ptr<c10d::Backend> create_nccl() = 0;
+  // Of these ranks of the group, and not yet connected. `part` tells it from the group's others.
+  virtual c10::intrusive_ptr<c10d::Backend> create_nccl(c10::Device device, const std::vector<int>& ranks,
+                                                        const std::string& part) = 0;
   // Tells the user that the device serves less well than it should.
   virtual void warn(const std::string& message) = 0;
 };

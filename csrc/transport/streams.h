@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
@@ -10,6 +11,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <unordered_set>
 
 #include "common/dtype.h"
 
@@ -27,26 +29,63 @@ inline c10::Stream pool_stream(c10::Device device) {
 
 inline void synchronize_current_stream(c10::Device device) { current_stream(device).synchronize(); }
 
-// Keeps the caching allocator from reusing the tensor's memory before the current stream is done with it.
-// Tensor::record_stream would crash on a lazily conjugated or negated tensor.
-inline void record_current_stream(const at::Tensor& tensor) {
-  c10::impl::VirtualGuardImpl(tensor.device().type())
-      .recordDataPtrOnStream(tensor.storage().data_ptr(), current_stream(tensor.device()));
+// Keeps the caching allocator from reusing the memory before the current stream is done with it.
+inline void record_current_stream(const c10::Storage& memory) {
+  c10::impl::VirtualGuardImpl(memory.device_type())
+      .recordDataPtrOnStream(memory.data_ptr(), current_stream(memory.device()));
 }
 
-// A stream for each device, taken on first need and kept: the pool is small and handed out in turn, and the
-// allocator caches memory for each stream apart.
+// Whoever waits for the future comes after the current stream of each of its devices. A future only marks the
+// devices on which its value has memory, and a call need not have any results.
+inline void complete_on_current_streams(c10::ivalue::Future& future, std::vector<at::Tensor> results) {
+  c10::SmallVector<c10::Storage, 1> anchors;
+  std::vector<c10::ivalue::Future::WeakStorage> storages;
+  for (const at::Tensor& tensor : results) {
+    if (tensor.has_storage()) storages.push_back(tensor.storage().getWeakStorageImpl());
+  }
+  for (const c10::Device device : future.devices()) {
+    anchors.emplace_back(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, device));
+    storages.push_back(anchors.back().getWeakStorageImpl());
+  }
+  future.markCompleted(std::move(results), std::move(storages));
+}
+
+// A stream for each device, taken on first need and kept: the allocator caches memory for each stream apart.
+// The pool is small and handed out in turn, so this passes over those that other SideStreams have: a recv
+// that is pending on one would hold up the other.
 class SideStream {
  public:
+  SideStream() = default;
+  ~SideStream() {
+    if (streams_.empty()) return;
+    const std::scoped_lock lock(taken().mutex);
+    for (const auto& [index, stream] : streams_) taken().streams.erase(taken().streams.find(stream));
+  }
+  SideStream(const SideStream&) = delete;
+  SideStream& operator=(const SideStream&) = delete;
+
   c10::Stream on(c10::Device device) {
-    const std::scoped_lock lock(mutex_);
-    const auto found = streams_.find(device.index());
-    return (found != streams_.end() ? found : streams_.emplace(device.index(), pool_stream(device)).first)
-        ->second;
+    constexpr int kPoolSize = 32;
+    const std::scoped_lock lock(taken().mutex);
+    if (const auto found = streams_.find(device.index()); found != streams_.end()) return found->second;
+    c10::Stream stream = pool_stream(device);
+    for (int turn = 0; turn < kPoolSize && taken().streams.contains(stream); ++turn)
+      stream = pool_stream(device);
+    taken().streams.insert(stream);
+    return streams_.emplace(device.index(), stream).first->second;
   }
 
  private:
-  std::mutex mutex_;
+  struct Taken {
+    std::mutex mutex;
+    std::unordered_multiset<c10::Stream> streams;
+  };
+  // Never destroyed, since groups may outlive statics.
+  static Taken& taken() {
+    static auto* const instance = new Taken;
+    return *instance;
+  }
+
   std::map<c10::DeviceIndex, c10::Stream> streams_;
 };
 

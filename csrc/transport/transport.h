@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <stdexcept>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "control/wait.h"
 #include "op/op.h"
@@ -27,14 +28,17 @@ struct Backlog {
   bool collectives = false;
   bool sends = false;
   bool receives = false;
+  bool unanswered_sends = false;  // They cannot be enqueued before their peer has come.
 };
 
-// A call that is wholly enqueued on streams.
+// A call that ends on a stream.
 class Launch {
  public:
   virtual ~Launch() = default;
+  // False while a message waits for its two ranks to connect.
+  virtual bool enqueued() = 0;
   virtual bool done() = 0;
-  // Puts the current stream after it. The host does not wait.
+  // Once it is enqueued: puts the current stream after it. The host does not wait.
   virtual void order_current_stream() = 0;
   virtual c10::intrusive_ptr<c10::ivalue::Future> future() = 0;
 };
@@ -46,7 +50,7 @@ class Launcher {
  public:
   virtual ~Launcher() = default;
   // Otherwise the message is posted.
-  virtual bool accepts_message(const Op& op) const = 0;
+  virtual bool accepts_message(const Op& op, bool batched) = 0;
   // Whether the user wants every wait to hold the host.
   virtual bool waits_block() const = 0;
   // A blocking call goes on the current stream, and then needs no handle unless waits block.
@@ -75,11 +79,13 @@ class Transport {
   virtual p2p::MessagePtr post(Op& op, OnEnd on_end) = 0;
   virtual Launcher* launcher() { return nullptr; }
   virtual Backlog backlog() { return {}; }
+  // Whether an error has cut work short, which the group's failure will soon say.
+  virtual bool troubled() { return false; }
+  // torch's backend that it hands its collectives to, if any.
+  virtual c10::intrusive_ptr<c10d::Backend> nccl() const { return nullptr; }
   // The device memory that it keeps.
   virtual size_t device_bytes() const { return 0; }
 
-  // Makes now the connections that the first call would.
-  virtual void connect() {}
   virtual void set_timeout(Duration /*timeout*/) {}
   virtual void prepare_for_exit() {}
   virtual void close() {}

@@ -126,9 +126,6 @@ def test_a_finished_call_keeps_no_tensor_alive(job, kind):
         dist.broadcast(tensor, 0, async_op=True).wait()
     elif job.rank < 2:
         (dist.send, dist.recv)[job.rank](tensor, 1 - job.rank)
-    if kind == "message" and job.placement.route == "nccl":  # There the next collective lets go of it.
-        tensor.cpu()  # Waits for the message.
-        job.check_group()
     del tensor
     await_that(storage.expired, "the tensor's release")
 

@@ -16,12 +16,16 @@ any_layout = pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided
 any_mode = pytest.mark.parametrize("async_op", [False, True], ids=["blocking", "async"])
 
 
+def late_streams(job):
+    return contextlib.nullcontext() if job.placement.cuda else stand_in.stalled()
+
+
 def on_late_streams(test):
     """`on_every_rank`, with the stand-in's streams running only what the host waits for."""
 
     @functools.wraps(test)
     def run(job, **arguments):
-        with contextlib.nullcontext() if job.placement.cuda else stand_in.stalled():
+        with late_streams(job):
             test(job, **arguments)
         torch.accelerator.synchronize()
 
@@ -32,6 +36,15 @@ def stall(job):
     """Keeps a real stream busy for far longer than the host needs to issue a collective."""
     if job.placement.cuda:
         torch.cuda._sleep(100_000_000)
+
+
+@contextlib.contextmanager
+def held(job):
+    """Holds up the current stream: until the block ends, or a real one for about a second."""
+    if job.placement.cuda:
+        torch.cuda._sleep(2_000_000_000)
+    with contextlib.nullcontext() if job.placement.cuda else stand_in.gate():
+        yield
 
 
 def synchronize(job):

@@ -18,12 +18,13 @@ from tests.stand_in import capturing
 @on_every_rank
 def test_a_graph_replays_collectives_on_nccl(job, async_op, step):
     whole, own = job.full(0, 4 * job.size * step)[::step], job.full(0)
+    factor = job.full(1, 1)
 
     def collectives():
         work = dist.all_reduce(whole, async_op=async_op)
         if async_op:
             work.wait()
-        reduce_scatter_single(own, whole)
+        reduce_scatter_single(own, whole, op=dist._make_nccl_premul_sum(factor))
 
     collectives()
     dist.barrier()
@@ -33,8 +34,9 @@ def test_a_graph_replays_collectives_on_nccl(job, async_op, step):
         collectives()
     for value in (1, 2):
         whole.fill_(value)
+        factor.fill_(value)
         graph.replay()
-        assert_same(own, job.full(value * job.size**2))
+        assert_same(own, job.full((value * job.size) ** 2))
     graph.reset()  # NCCL cannot shut down while a graph holds it.
 
 
@@ -67,4 +69,7 @@ def test_nccl_may_be_captured_once_the_route_is_chosen(job):
     job.check_group(group)
     with capturing():
         job.check_group(group)
+        with pytest.raises(dist.DistBackendError, match="Wait for one such message before the capture"):
+            dist.isend(job.full(0), job.next, group)
+    job.check_group(group)
     dist.destroy_process_group(group)

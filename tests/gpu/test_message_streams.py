@@ -1,12 +1,10 @@
 """NCCL's stream rules, for send and recv."""
 
-import contextlib
-
 import pytest
 import torch
 import torch.distributed as dist
 
-from tests import stand_in
+from tests.collectives.test_messages import pass_along, wait_for
 from tests.gpu.lateness import (
     COUNT,
     any_layout,
@@ -17,21 +15,12 @@ from tests.gpu.lateness import (
     synchronize,
     written_late,
 )
-from tests.jobs import new_group
-from tests.placements import NCCL, ROUTES, SHARED, STAGED, placed
+from tests.gpu.lone_calls import warm_up
+from tests.jobs import new_group, on_every_rank
+from tests.placements import CUDA_NCCL, NCCL, ROUTES, SHARED, STAGED, placed
 from tests.reference import assert_same
 
 any_tag = pytest.mark.parametrize("tag", [0, 1])
-
-
-@contextlib.contextmanager
-def side_streams_held(job):
-    """Holds up myext's own streams, which all have a high priority, and not the stand-in NCCL's."""
-    with contextlib.ExitStack() as gates:
-        for _ in range(32):
-            with torch.Stream(job.device, priority=-1):
-                gates.enter_context(stand_in.gate())
-        yield
 
 
 @placed(*ROUTES)
@@ -71,42 +60,61 @@ def test_a_recv_on_another_gpu_than_the_first_follows_the_kernels_on_both(job):
 
 
 @placed(NCCL)
+@any_layout
 @pytest.mark.parametrize("dropped", [False, True], ids=["kept", "dropped"])
 @on_late_streams
-def test_the_allocator_does_not_reuse_what_a_strided_recv_has_yet_to_copy(job, dropped):
-    if job.rank == 0:
-        dist.send(job.full(7, COUNT), 1)
-        dist.send(job.full(8), 1)
-    elif job.rank == 1:
-        tensor = job.full(0, 2 * COUNT)[::2]
-        with contextlib.ExitStack() as after_the_copy, side_streams_held(job):
-            dist.irecv(tensor, 0)
-            dist.recv(job.full(0), 0)  # The group forgets the first message, which has arrived after this.
-            synchronize(job)
-            tensor = None if dropped else tensor
-            after_the_copy.enter_context(litter(job))
-        assert dropped or tensor.tolist() == [7] * COUNT
-    dist.barrier()
+def test_the_allocator_does_not_reuse_what_a_recv_has_yet_to_write(job, dropped, step):
+    pass_along(job, job.full(0), job.full(0), 0)
+    if job.rank == 1:
+        dist.irecv(tensor := job.full(0, step * COUNT)[::step], 0)
+        tensor = None if dropped else tensor
+    with litter(job):
+        dist.barrier()
+        if job.rank == 0:
+            dist.send(job.full(7, COUNT), 1)
+    assert job.rank != 1 or dropped or tensor.tolist() == [7] * COUNT
+
+
+@placed(NCCL, CUDA_NCCL)
+@on_late_streams
+def test_a_recv_may_be_awaited_after_its_group_is_destroyed(job):
+    with new_group() as group:
+        warm_up(job, group)
+        if job.rank == 0:
+            dist.send(job.full(7), 1, group)
+        elif job.rank == 1:
+            work = dist.irecv(tensor := job.full(0, 8)[::2], 0, group)
+    if job.rank == 1:
+        work.wait()
+        assert_same(tensor, job.full(7))
+
+
+@placed(NCCL, CUDA_NCCL)
+@on_late_streams
+def test_the_future_of_a_batch_on_nccl_orders_the_stream(job):
+    received = written_late(job, 0)
+    batch = [
+        dist.P2POp(dist.irecv, received, job.previous),
+        dist.P2POp(dist.isend, job.full(7, COUNT), job.next),
+    ]
+    (work,) = dist.batch_isend_irecv(batch)
+    with torch.Stream(job.device):
+        work.get_future().wait()
+        assert_same(received.clone(), job.full(7, COUNT))
 
 
 @placed(NCCL)
-@on_late_streams
-def test_a_recv_may_be_awaited_after_its_group_is_destroyed(job):
-    with contextlib.ExitStack() as gates:
-        with new_group() as group:
-            job.check_group(group)
-            if job.rank == 0:
-                for _ in range(2):
-                    dist.send(job.full(7), 1, group)
-            elif job.rank == 1:
-                gates.enter_context(side_streams_held(job))
-                work = dist.irecv(tensor := job.full(0, 8)[::2], 0, group)
-                dist.recv(job.full(0), 0, group)
-        if job.rank != 1:
-            return
-        work.wait()
-        copy = tensor.clone()
-    assert_same(copy, job.full(7))
+@on_every_rank
+def test_pending_strided_recvs_hold_up_no_collective(job):
+    """More of them than the pool has streams."""
+    pass_along(job, job.full(0), job.full(0), 0)
+    tensors = [job.full(0, 8)[::2] for _ in range(40)]
+    works = [dist.irecv(tensor, job.previous) for tensor in tensors]
+    dist.all_reduce(total := job.full(1), async_op=True).wait()
+    assert_same(total, job.full(job.size))
+    works += [dist.isend(job.full(turn), job.next) for turn in range(len(tensors))]
+    wait_for(works)
+    assert [tensor[0].item() for tensor in tensors] == list(range(len(tensors)))
 
 
 @placed(NCCL)

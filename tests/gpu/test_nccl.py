@@ -5,7 +5,6 @@ import os
 import signal
 import threading
 from datetime import timedelta
-from unittest import mock
 
 import pytest
 import torch
@@ -14,28 +13,15 @@ import torch.distributed as dist
 import torch_ext
 from tests import stand_in
 from tests.collectives.test_async import await_that
+from tests.collectives.test_messages import wait_for
+from tests.gpu.lateness import held, late_streams
+from tests.gpu.lone_calls import CALLS, connected_group, warm_up
 from tests.jobs import new_group, on_every_rank, run_fresh
-from tests.placements import NCCL, placed
+from tests.placements import CUDA, CUDA_NCCL, NCCL, placed
 from tests.reference import assert_same
 
-pytestmark = placed(NCCL)
 SHORT = timedelta(milliseconds=50)
-# Each needs rank 1.
-CALLS = {
-    "all_reduce": lambda job, group: dist.all_reduce(job.full(1), group=group, async_op=True),
-    "isend": lambda job, group: dist.isend(job.full(1), 1, group),
-    "irecv": lambda job, group: dist.irecv(job.full(1), 1, group),
-    "batch": lambda job, group: dist.batch_isend_irecv([dist.P2POp(dist.irecv, job.full(1), 1, group)])[0],
-}
-
-
-@contextlib.contextmanager
-def connected_group(job, **variables):
-    with mock.patch.dict(os.environ, variables), new_group() as group:
-        job.check_group(group)
-        dist.barrier()
-        yield group
-        dist.barrier()
+on_stand_in, on_any_nccl = placed(NCCL), placed(NCCL, CUDA_NCCL)
 
 
 @contextlib.contextmanager
@@ -46,6 +32,7 @@ def times_out():
     torch.accelerator.synchronize()
 
 
+@on_stand_in
 @on_every_rank
 def test_nccl_is_made_to_report_errors_and_never_to_end_the_process(job):
     users = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
@@ -57,10 +44,71 @@ def test_nccl_is_made_to_report_errors_and_never_to_end_the_process(job):
         assert "TORCH_NCCL_ENABLE_MONITORING" not in os.environ
 
 
+@on_stand_in
+@pytest.mark.parametrize("call", ["all_reduce", "irecv"])
+@on_every_rank
+def test_a_call_that_nccl_has_cut_short_is_never_taken_for_complete_and_holds_up_no_destroy(job, call):
+    with connected_group(job, MYEXT_CHECKS="host") as group:
+        if job.rank == 0:
+            work = CALLS[call](job, group)
+            stand_in.nccl_of(group, (1, 0) if call == "irecv" else None).backend.fail()
+            with pytest.raises(dist.DistBackendError, match="rank 0 had an error in NCCL"):
+                work.wait(timedelta(seconds=30))
+
+
+@on_stand_in
+@on_every_rank
+def test_the_engine_of_torch_2_16_is_bound_to_the_gpu_of_the_tensors(job):
+    with stand_in.new_engine(), new_group() as chosen, new_group() as early:
+        job.check_group(chosen)
+        for group in (chosen, early):
+            # With that engine, a message may be in a batch on one end only.
+            if job.rank == 0:
+                dist.send(job.full(7), 1, group)
+            elif job.rank == 1:
+                wait_for(dist.batch_isend_irecv([dist.P2POp(dist.irecv, tensor := job.full(0), 0, group)]))
+                assert_same(tensor, job.full(7))
+
+
+@on_stand_in
+@on_every_rank
+def test_memory_pools_go_to_nccl(job):
+    with new_group() as group:
+        backend = group._get_backend(job.device)
+        assert backend.mem_allocator is None  # As the stand-in's is.
+        assert torch_ext.group_info(group).gpu_route is None
+        backend.register_mem_pool("pool", symm=True)
+        nccl = stand_in.nccl_of(group).backend
+        assert nccl.pools == {"pool": True}
+        assert (backend.mem_allocator, nccl.allocator_requests) == (None, 1)
+        assert backend.supports_tensor_alloc(job.device)
+        assert backend.allocate_tensor(4, dtype=torch.int32, device=job.device).shape == (4,)
+        backend.deregister_mem_pool("pool")
+        assert not nccl.pools
+
+
+@placed(*CUDA)
+@on_every_rank
+def test_tensors_may_come_from_a_registered_pool(job):
+    backend = dist.group.WORLD._get_backend(job.device)
+    try:
+        pool = torch.cuda.MemPool(backend.mem_allocator)
+    except RuntimeError as error:  # torch's NCCL has an allocator only for GPUs with multicast.
+        assert "not supported" in str(error)
+        pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        tensor = job.full(1)
+    backend.register_mem_pool(pool)
+    dist.all_reduce(tensor)
+    assert_same(tensor, job.full(job.size))
+    backend.deregister_mem_pool(pool)
+
+
+@on_any_nccl
 @on_every_rank
 def test_calls_and_waits_only_enqueue(job):
     tensor = job.full(1)
-    with stand_in.gate():
+    with held(job):
         dist.all_reduce(tensor)
         work = dist.all_reduce(tensor, async_op=True)
         work.wait()
@@ -68,11 +116,12 @@ def test_calls_and_waits_only_enqueue(job):
     assert_same(tensor, job.full(job.size**2))
 
 
+@on_any_nccl
 @pytest.mark.parametrize("how", ["blocking call", "blocking wait", "wait with a timeout"])
 @on_every_rank
 def test_a_wait_that_holds_the_host_ends_with_the_data_in_place(job, how):
     blocking = str(int(how.startswith("blocking")))
-    with connected_group(job, TORCH_NCCL_BLOCKING_WAIT=blocking) as group, stand_in.stalled():
+    with connected_group(job, TORCH_NCCL_BLOCKING_WAIT=blocking) as group, late_streams(job):
         work = dist.all_reduce(tensor := job.full(1), group=group, async_op=how != "blocking call")
         if work:
             work.wait(timedelta(seconds=30)) if how == "wait with a timeout" else work.wait()
@@ -80,6 +129,7 @@ def test_a_wait_that_holds_the_host_ends_with_the_data_in_place(job, how):
             assert_same(tensor, job.full(job.size))
 
 
+@on_any_nccl
 @pytest.mark.parametrize("call", CALLS)
 @on_every_rank
 def test_a_wait_raises_at_its_own_timeout(job, call):
@@ -93,6 +143,7 @@ def test_a_wait_raises_at_its_own_timeout(job, call):
             torch.accelerator.synchronize()
 
 
+@on_any_nccl
 @on_every_rank
 def test_ctrl_c_ends_a_wait_that_holds_the_host(job):
     with connected_group(job) as group:
@@ -104,6 +155,7 @@ def test_ctrl_c_ends_a_wait_that_holds_the_host(job):
             group.abort()  # In case the signal came before the wait.
 
 
+@on_any_nccl
 @pytest.mark.parametrize("call", [*CALLS, "blocking"])
 @on_every_rank
 def test_with_blocking_waits_a_call_raises_at_the_timeout_of_its_group(job, call):
@@ -114,6 +166,7 @@ def test_with_blocking_waits_a_call_raises_at_the_timeout_of_its_group(job, call
                 job.check_group(group) if call == "blocking" else CALLS[call](job, group).wait()
 
 
+@on_any_nccl
 @pytest.mark.parametrize("call", ["all_reduce", "irecv"])
 @on_every_rank
 def test_a_timeout_that_nccl_notices_names_the_late_rank_at_the_next_call(job, call):
@@ -121,17 +174,17 @@ def test_a_timeout_that_nccl_notices_names_the_late_rank_at_the_next_call(job, c
         group.set_timeout(SHORT)
         if job.rank == 0:
             CALLS[call](job, group)
-            await_that(lambda: stand_in.nccl_of(group).backend.aborted, "the abort")
+            await_that(lambda: torch_ext.group_info(group).error, "the timeout")
             with times_out():
                 job.check_group(group)
 
 
+@on_any_nccl
 @pytest.mark.parametrize("end", ["abort", "destroy"])
 @on_every_rank
 def test_a_call_that_the_end_of_its_group_cuts_short_raises_and_leaves_no_stream_stuck(job, end):
     group = dist.new_group()
-    job.check_group(group)
-    dist.barrier()
+    warm_up(job, group)
     if job.rank == 0:
         work = CALLS["all_reduce"](job, group)
         group.abort() if end == "abort" else group.set_timeout(SHORT)
@@ -146,6 +199,7 @@ def test_a_call_that_the_end_of_its_group_cuts_short_raises_and_leaves_no_stream
         dist.destroy_process_group(group)
 
 
+@on_stand_in
 @on_every_rank
 def test_a_batch_is_closed_although_nccl_rejects_one_of_its_messages(job):
     with connected_group(job) as group:
@@ -159,6 +213,7 @@ def test_a_batch_is_closed_although_nccl_rejects_one_of_its_messages(job):
     job.check_group()
 
 
+@on_stand_in
 def test_a_split_group_is_connected_at_once_with_its_parents_options_or_its_own(placement):
     def options(high_priority):
         options = dist.ProcessGroupNCCL.Options()

@@ -82,6 +82,7 @@ def test_a_forced_route_that_cannot_work_is_refused(job, setting):
         pytest.param("6.4", "aa", "00", "00", "shared", id="one AMD card"),
         pytest.param("6.4", "aa", "00", "01", "nccl", id="AMD cards with one id"),
         pytest.param("6.4", "ab", "00", "00", "nccl", id="AMD cards with one id and bus"),
+        pytest.param("6.4", "aa", "01", "00", "nccl", id="partitions of one AMD card"),
         pytest.param("6.4", "aaa", "000", "001", "host", id="three ranks on two AMD cards"),
     ],
 )

@@ -2,14 +2,12 @@
 
 import os
 import signal
-from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import torch_ext
-from tests.collectives.forms import FORMS, Case, check
 from tests.jobs import on_every_rank, run_fresh
 from tests.placements import CUDA, CUDA_NCCL, NCCL, ROUTES, SHARED, TRIO, placed
 from tests.reference import assert_same
@@ -38,17 +36,6 @@ def test_a_message_may_be_sent_before_the_route_is_chosen_and_received_after(job
     if sending:
         sending.wait()
     dist.destroy_process_group(group)
-
-
-@placed(NCCL, CUDA_NCCL)
-def test_calls_can_be_compared_ahead_of_nccl(placement):
-    def body(job):
-        job.init()
-        check(job, *(Case(form, async_op=bool(turn % 2)) for turn, form in enumerate(FORMS)))
-        with pytest.raises(dist.DistBackendError, match=r"disagree(.|\n)*float32\[5\] on GPU"):
-            dist.all_reduce(job.full(0, 5 if job.rank == 1 else 4))
-
-    run_fresh(replace(placement, checks="all"), body)
 
 
 @placed(TRIO, SHARED, NCCL)

@@ -36,6 +36,57 @@ def test_a_collective_follows_the_kernels_on_the_current_stream_and_precedes_lat
         assert_same(tensor + 1, job.full(job.size + 1, COUNT))
 
 
+# Calls in which rank 0 gets the others' tensors, or they get rank 0's: so some ranks only give.
+ONE_WAY = {
+    "gather": lambda tensor, pieces, **options: dist.gather(tensor, pieces, 0, **options),
+    "reduce": lambda tensor, pieces, **options: dist.reduce(tensor, 0, dist.ReduceOp.SUM, **options),
+    "broadcast": lambda tensor, pieces, **options: dist.broadcast(tensor, 0, **options),
+    "scatter": lambda tensor, pieces, **options: dist.scatter(tensor, pieces, 0, **options),
+}
+
+
+@placed(*ROUTES)
+@pytest.mark.parametrize("finish", ["wait", "future", "joint future"])
+@on_late_streams
+def test_an_input_may_be_overwritten_once_its_call_has_been_waited_for(job, finish):
+    values = range(1, job.size + 1)
+    for name, call in ONE_WAY.items():
+        tensor = job.full(job.rank + 1)
+        pieces = (
+            [job.full(-value if name == "gather" else value) for value in values] if job.rank == 0 else None
+        )
+        if finish == "joint future":
+            dist.group.WORLD._start_coalescing(job.device)
+            dist.all_reduce(torch.zeros(1), async_op=True).wait()
+        work = call(tensor, pieces, async_op=True)
+        if finish == "joint future":
+            work = dist.group.WORLD._end_coalescing(job.device)
+        (work if finish == "wait" else work.get_future()).wait()
+        result = torch.cat(pieces) if name == "gather" and pieces else tensor.clone()
+        for given in [tensor, *(pieces or [])]:
+            given.fill_(-1)
+        if name in ("broadcast", "scatter"):
+            assert_same(result, job.full(1 if name == "broadcast" else job.rank + 1))
+        elif job.rank == 0:
+            expected = [job.full(value) for value in (values if name == "gather" else [sum(values)])]
+            assert_same(result, torch.cat(expected))
+
+
+@placed(*ROUTES)
+@on_late_streams
+def test_an_input_outlives_a_wait_on_another_stream(job):
+    whole, tensor = job.full(0, COUNT * job.size), job.full(job.rank, COUNT)
+    if job.rank != 0:
+        stall(job)
+    work = all_gather_single(whole, tensor, async_op=True)
+    with torch.Stream(job.device):
+        work.wait()
+    del tensor
+    with litter(job):
+        pass
+    assert_same(whole, torch.arange(float(job.size)).repeat_interleave(COUNT))
+
+
 @placed(*ROUTES)
 @any_layout
 @on_late_streams

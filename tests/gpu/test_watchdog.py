@@ -10,62 +10,84 @@ import torch.distributed as dist
 
 from tests import stand_in
 from tests.collectives.test_async import await_file
+from tests.gpu.lone_calls import CALLS, warm_up
 from tests.jobs import run_fresh
-from tests.placements import NCCL
+from tests.placements import CUDA_NCCL, NCCL, placed
 from tests.ranks import job_folder
+from torch_ext._backend import creator
 
-CALLS = {
-    "all_reduce": lambda job: dist.all_reduce(job.full(1)),
-    "send": lambda job: dist.send(job.full(1), 1),
-    "recv": lambda job: dist.recv(job.full(1), 1),
-    "strided recv": lambda job: dist.recv(job.full(1)[::2], 1),
-    "batch": lambda job: dist.batch_isend_irecv([dist.P2POp(dist.irecv, job.full(1), 1)])[0].wait(),
-}
+on_any_nccl = placed(NCCL, CUDA_NCCL)
 
 
-def run_stuck(call, fault, message, *, casualties=()):
-    """Rank 0 makes a call that its peers never join. Then every rank calls `fault`."""
+def kill_self(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run_stuck(placement, fault, message, *, bound=False, casualties=()):
+    """Rank 0 makes calls that its peers never join, each in its own group. Then every rank calls `fault`."""
 
     def body(job):
-        job.init(device_id=job.device, timeout=600)
+        job.init(device_id=job.device if bound else None, timeout=600)
+        groups = {call: dist.new_group(timeout=timedelta(seconds=600)) for call in CALLS}
+        for group in groups.values():
+            warm_up(job, group)
         stuck = job_folder() / "stuck"
         if job.rank == 0:
-            CALLS[call](job)
-            assert not torch.accelerator.current_stream().query()
+            for call in CALLS:
+                with (stream := torch.Stream(job.device)):
+                    CALLS[call](job, groups[call]).wait()
+                assert not stream.query()
             stuck.touch()
         await_file(stuck)
-        fault(job)
+        fault(job, groups.values())
         if job.rank == 0:
             torch.accelerator.synchronize()
-            assert stand_in.nccl_of().backend.aborted
-            with pytest.raises(dist.DistBackendError, match=message):
-                dist.all_reduce(job.full(1))
+            for group in groups.values():
+                with pytest.raises(dist.DistBackendError, match=message):
+                    dist.all_reduce(job.full(1), group=group)
+            assert job.full(2).sum().item() == 8
 
-    run_fresh(NCCL, body, casualties=casualties, timeout=30)
+    run_fresh(placement, body, casualties=casualties)
 
 
-@pytest.mark.parametrize("call", CALLS)
-def test_a_death_releases_the_stream(call):
-    def die(job):
+@on_any_nccl
+@pytest.mark.parametrize("bound", [False, True], ids=["unbound", "device_id"])
+def test_a_death_releases_the_streams(placement, bound):
+    def die(job, groups):
         if job.rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
+            kill_self()
 
-    run_stuck(call, die, "rank 1 died", casualties=[1])
+    run_stuck(placement, die, "rank 1 died", bound=bound, casualties=[1])
 
 
-def test_a_failure_on_another_rank_releases_the_stream():
-    def time_out(job):
+@on_any_nccl
+def test_a_failure_on_another_rank_releases_the_streams(placement):
+    def abort(job, groups):
+        for group in groups if job.rank == 1 else ():
+            group.abort()
+
+    run_stuck(placement, abort, "rank 1 called abort")
+
+
+def test_an_error_in_nccl_on_another_rank_releases_the_streams():
+    def fail(job, groups):
+        for group in groups if job.rank == 2 else ():
+            stand_in.nccl_of(group).backend.fail()
+
+    run_stuck(NCCL, fail, "rank 2 had an error in NCCL")
+
+
+@on_any_nccl
+@pytest.mark.parametrize("first", ["all_reduce", "irecv"])
+def test_a_death_while_nccl_connects_raises(placement, first):
+    def body(job):
+        job.init(timeout=600)
         if job.rank == 1:
-            options = dist.BarrierOptions()
-            options.timeout = timedelta(milliseconds=1)
-            with pytest.raises(dist.DistBackendError, match="timeout"):
-                dist.group.WORLD.barrier(options).wait()
+            creator.DeviceApi.create_nccl = kill_self
+            dist.all_reduce(job.full(1)) if first == "all_reduce" else dist.send(job.full(1), 0)
+        elif job.rank == 0 or first == "all_reduce":
+            with pytest.raises(dist.DistBackendError, match="rank 1 died"):
+                CALLS[first](job, None).wait()
+        torch.accelerator.synchronize()
 
-    run_stuck("all_reduce", time_out, "timeout")
-
-
-def test_an_error_in_nccl_releases_the_stream():
-    def fail(job):
-        stand_in.nccl_of().backend.has_error = job.rank == 2
-
-    run_stuck("all_reduce", fail, "rank 2 had an error in NCCL")
+    run_fresh(placement, body, casualties=[1])

@@ -11,10 +11,10 @@ import torch.distributed as dist
 
 from tests.stand_in import device_api, device_module
 from tests.stand_in.build import ensure_built, native
-from tests.stand_in.device_api import nccl_of, properties
+from tests.stand_in.device_api import nccl_of, new_engine, properties
 from torch_ext._backend.register import BACKEND_NAME
 
-__all__ = ["capturing", "ensure_built", "gate", "install", "nccl_of", "properties", "stalled"]
+__all__ = ["capturing", "ensure_built", "gate", "install", "nccl_of", "new_engine", "properties", "stalled"]
 
 _TYPE = "standin"
 

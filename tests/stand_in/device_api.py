@@ -1,10 +1,13 @@
 """The services that myext takes from `torch.cuda` and NCCL, on the stand-in."""
 
+import contextlib
 import os
 import uuid
 from dataclasses import dataclass
+from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -51,16 +54,37 @@ class Nccl:
 _nccls = {}
 
 
-def nccl_of(group=None):
-    return _nccls["default" if group in (None, dist.group.WORLD) else group.group_name]
+def nccl_of(group=None, link=None):
+    """The group's NCCL of all ranks, or that of a link: its sender and its receiver."""
+    name = "default" if group in (None, dist.group.WORLD) else group.group_name
+    return _nccls[name + ("/{}-to-{}".format(*link) if link else "")]
 
 
-def _create_nccl(store, rank, size, options):
+def _create_nccl(store, rank, size, options, device_id=None):
     folder = job_folder() / store.compare_set("links", "", uuid.uuid4().hex).decode()
     folder.mkdir(exist_ok=True)
-    backend = native().Nccl(str(folder), rank, size, options._timeout)
+    is_new_engine = getattr(dist, "ProcessGroupNCCL2", None) is _create_nccl
+    if is_new_engine and device_id is None:
+        index = options.global_ranks_in_group[rank] % torch.accelerator.device_count()
+        device_id = torch.device(torch.accelerator.current_accelerator().type, index)
+    assert is_new_engine or device_id is None, "the old engine takes no device"
+    dumps = os.environ.get("TORCH_NCCL_DUMP_ON_TIMEOUT") != "0"
+    sleep = timedelta(seconds=dumps * int(os.environ.get("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", 480)))
+    backend = native().Nccl(str(folder), rank, size, options._timeout, device_id, sleep)
+    backend.pools = {}
+    backend.register_mem_pool = lambda pool, symm=False: backend.pools.update({pool: symm})
+    backend.deregister_mem_pool = backend.pools.pop
     _nccls[options.group_name] = Nccl(backend, options, dict(os.environ))
+    if is_new_engine and not options.lazy_init:
+        backend.eager_connect_single_device(device_id)
     return backend
+
+
+@contextlib.contextmanager
+def new_engine():
+    """Has ProcessGroupNCCL be that of torch 2.16."""
+    with mock.patch.object(dist, "ProcessGroupNCCL2", _create_nccl, create=True):
+        yield
 
 
 def properties(uuid, bus):

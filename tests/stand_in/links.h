@@ -33,6 +33,15 @@ class Links {
   Links(const Links&) = delete;
   Links& operator=(const Links&) = delete;
 
+  // Blocks the host until these ranks have called it too. Nothing else ends it.
+  void connect(const std::string& communicator, const std::vector<int>& ranks) const {
+    const auto mark = [&](int rank) { return c10::str(folder_, "/", communicator, "-joined-", rank); };
+    close(open(mark(rank_).c_str(), O_CREAT | O_CLOEXEC, 0600));
+    for (const int rank : ranks) {
+      while (access(mark(rank).c_str(), F_OK) != 0) usleep(1000);
+    }
+  }
+
   // Returns once all peers have taken part, or once aborted.
   void run(const std::string& channel, const std::vector<Transfer>& transfers) {
     std::vector<Flow> flows;

@@ -1,6 +1,7 @@
 // A GPU and its NCCL, made of host memory and threads. Loading this module registers the device with torch.
 
 #include <pybind11/chrono.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "device.h"
@@ -34,13 +35,18 @@ PYBIND11_MODULE(_stand_in, module) {
            [](const Nccl::Options& options, const py::object& /*memo*/) {
              return c10::make_intrusive<Nccl::Options>(options);
            })
-      .def_readwrite("is_high_priority_stream", &Nccl::Options::is_high_priority_stream);
-  py::class_<Nccl, c10d::Backend, c10::intrusive_ptr<Nccl>> nccl(module, "Nccl");
-  nccl.def(py::init<std::string, int, int, std::chrono::milliseconds>())
+      .def_readwrite("is_high_priority_stream", &Nccl::Options::is_high_priority_stream)
+      .def_readwrite("lazy_init", &Nccl::Options::lazy_init);
+  py::class_<Nccl, c10d::Backend, c10::intrusive_ptr<Nccl>> nccl(module, "Nccl", py::dynamic_attr());
+  nccl.def(py::init<std::string, int, int, std::chrono::milliseconds, std::optional<c10::Device>,
+                    std::chrono::seconds>())
+      .def("fail", &Nccl::fail)
       .def_property_readonly("batch_is_open", &Nccl::batch_is_open);
   bind_flag(nccl, "connected", &Nccl::connected);
   bind_flag(nccl, "aborted", &Nccl::aborted);
-  bind_flag(nccl, "has_error", &Nccl::has_error);
+  bind_flag(nccl, "bytes_sent", &Nccl::bytes_sent);
+  bind_flag(nccl, "peers_addressed", &Nccl::peers_addressed);
+  bind_flag(nccl, "allocator_requests", &Nccl::allocator_requests);
   bind_flag(nccl, "rejected_peer", &Nccl::rejected_peer);
 }
 

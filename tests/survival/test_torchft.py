@@ -1,5 +1,6 @@
 """myext carries the gradients between torchft's replicas, while one dies and another joins."""
 
+import contextlib
 from datetime import timedelta
 
 import pytest
@@ -8,6 +9,8 @@ import torch.distributed as dist
 
 import torch_ext
 from tests.faults.jobs import await_marks, mark
+from tests.jobs import run_fresh
+from tests.placements import CUDA_NCCL, NCCL, TRIO, placed
 from tests.ranks import run_ranks
 from tests.survival.tools import kill_self
 
@@ -72,3 +75,35 @@ def test_replicas_outlive_a_death_and_take_a_newcomer_in():
         lighthouse.shutdown()
     torch.testing.assert_close(first[0], newcomer[0], rtol=0, atol=0)
     assert [first[1][step] for step in (1, 2, 4, 5, 6)] == [0.5, 0.5, 1, 1, 1]
+
+
+@placed(TRIO, NCCL, CUDA_NCCL)
+@pytest.mark.parametrize("fault", ["death", "disagreement"])
+def test_a_step_whose_all_reduce_went_wrong_counts_as_errored(placement, fault):
+    """On NCCL `wait` returns at once, so `errored` is all that keeps torchft from committing the step."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    address = f"127.0.0.1:{store.port}/quorum"
+
+    def body(job):
+        from torch_ext.torchft import ProcessGroupMyext
+
+        def step(op):
+            options = dist.AllreduceOptions()
+            options.reduceOp = op
+            with contextlib.suppress(dist.DistBackendError):
+                group.allreduce([job.full(1)], options).wait()
+            return group.errored()
+
+        group = ProcessGroupMyext(TIMEOUT)
+        group.configure(address, "replica", job.rank, job.size)
+        assert step(dist.ReduceOp.SUM) is None
+        mark(f"ready {job.rank}")
+        await_marks(*(f"ready {rank}" for rank in range(job.size)))
+        if (job.rank, fault) == (1, "death"):
+            kill_self()
+        error = step(dist.ReduceOp.PRODUCT if job.rank == 1 else dist.ReduceOp.SUM)
+        assert ("rank 1 died" if fault == "death" else "disagree") in str(error)
+        group.abort()
+        assert "aborted" in str(group.errored())
+
+    run_fresh(placement, body, casualties=[1] if fault == "death" else [])

@@ -6,6 +6,7 @@ import copy
 import logging
 import os
 import pickle
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,6 +17,8 @@ import torch.distributed as dist
 
 from torch_ext._backend import torch_options as backends
 from torch_ext._compat import cuda
+
+_creating = threading.Lock()  # Several threads make NCCLs, and there is one environment.
 
 
 class Location(NamedTuple):
@@ -34,7 +37,7 @@ def disclaim_absent_gpus(backend_name: str) -> None:
         devices.remove("cuda")
 
 
-def _card(properties: Any, host: int) -> str:
+def _address(properties: Any, host: int) -> str:
     address = f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}"
     return f"{address} of host {host}"
 
@@ -42,15 +45,20 @@ def _card(properties: Any, host: int) -> str:
 def identify(properties: Any, host: int, rocm: bool) -> str:
     """A name that two ranks have alike exactly if they use one GPU."""
     # Some AMD GPUs have no unique id, and all report the same one.
-    return f"{properties.uuid} at {_card(properties, host)}" if rocm else str(properties.uuid)
+    return f"{properties.uuid} at {_address(properties, host)}" if rocm else str(properties.uuid)
 
 
 def _nccl_variables() -> dict[str, str]:
-    """What ProcessGroupNCCL is made with, so that it reports errors and never ends the process."""
+    """What ProcessGroupNCCL is made with, so that it reports errors, and never ends or holds a process."""
     defaults = {
         "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "250",  # It would wait a minute for a dump before it reports.
         "TORCH_NCCL_ENABLE_MONITORING": "0",  # After a timeout the monitor would end the process, in 480 s.
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+        "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",  # Each of our links would give it.
     }
+    # After a dump the monitor sleeps for this long, and destroying the group waits for it.
+    if "TORCH_NCCL_DUMP_ON_TIMEOUT" in os.environ and "TORCH_NCCL_ENABLE_MONITORING" not in os.environ:
+        defaults["TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"] = "10"
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # Abort the communicator, and no more.
         "TORCH_NCCL_BLOCKING_WAIT": "0",  # It would have no watchdog, and so no timeout. We block instead.
@@ -84,7 +92,10 @@ class DeviceApi:
     def locate(self, device: torch.device) -> Location:
         properties = torch.cuda.get_device_properties(device)
         gpu = identify(properties, self.host, rocm=bool(torch.version.hip))
-        return Location(gpu, _card(properties, self.host), dist.is_nccl_available())
+        # The partitions of an MI300 are cards of their own to RCCL. Their addresses differ in the PCI
+        # function, which torch leaves out.
+        card = gpu if torch.version.hip else _address(properties, self.host)
+        return Location(gpu, card, dist.is_nccl_available())
 
     def allocate_shared(self, device: torch.device, size: int) -> tuple[torch.Tensor, list[str]]:
         """Shares memory as torch.multiprocessing does. Each ticket holds one reference to it."""
@@ -100,8 +111,8 @@ class DeviceApi:
         if torch.cuda.is_initialized():
             torch.cuda.ipc_collect()
 
-    def create_nccl(self) -> Any:
-        nccl = dist.ProcessGroupNCCL
+    def create_nccl(self, device: torch.device, ranks: Sequence[int], part: str) -> Any:
+        nccl: Any = dist.ProcessGroupNCCL
         # Other groups may have been given the same options.
         options = (
             copy.deepcopy(self.nccl_options)
@@ -109,10 +120,18 @@ class DeviceApi:
             else nccl.Options()
         )
         backends.set_timeout(options, self.timeout)
-        options.global_ranks_in_group = list(self.global_ranks)
-        options.group_name = self.name  # type: ignore[assignment]
-        with _environment(_nccl_variables()):
-            return nccl(self.store, self.rank, len(self.global_ranks), options)
+        options.global_ranks_in_group = [self.global_ranks[rank] for rank in ranks]
+        options.group_name = f"{self.name}/{part}" if part else self.name
+        # torch 2.16's engine would connect in its constructor, on a GPU that it guesses from the rank.
+        binding = [device] if nccl is getattr(dist, "ProcessGroupNCCL2", None) else []
+        if hasattr(options, "lazy_init"):
+            options.lazy_init = True
+        # A connection of its own, because NCCL's wait for a rank blocks it, and may never end.
+        store = self.store
+        with contextlib.suppress(RuntimeError):  # A store that is written in Python has no clone.
+            store = store.clone()
+        with _creating, _environment(_nccl_variables()):
+            return nccl(dist.PrefixStore(part, store), ranks.index(self.rank), len(ranks), options, *binding)
 
     def is_capturing(self, device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()

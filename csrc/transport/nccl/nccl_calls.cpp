@@ -1,6 +1,7 @@
 #include "transport/nccl/nccl_calls.h"
 
 #include "transport/fold.h"
+#include "transport/nccl/ordered_floats.h"
 
 namespace myext {
 namespace {
@@ -17,10 +18,18 @@ bool is_nccl_integer(DType dtype) {
 
 bool is_nccl_dtype(DType dtype) { return is_nccl_float(dtype) || is_nccl_integer(dtype); }
 
+bool is_extremum(ReduceKind kind) { return kind == ReduceKind::kMin || kind == ReduceKind::kMax; }
+
 bool nccl_reduces(DType dtype, ReduceKind kind) {
   if (kind == ReduceKind::kAnd || kind == ReduceKind::kOr || kind == ReduceKind::kXor) return false;
-  return is_nccl_integer(dtype) ||
-         (is_nccl_float(dtype) && kind != ReduceKind::kMin && kind != ReduceKind::kMax);
+  return is_nccl_integer(dtype) || (is_nccl_float(dtype) && !is_extremum(kind));
+}
+
+// NCCL has no integers of 16 bits. Past this size, doubling the traffic costs more than a second call.
+bool orders_as_integers(DType dtype, const Signature& signature) {
+  constexpr size_t kLongestWidened = 256 * kKiB;
+  return is_nccl_float(dtype) && is_extremum(signature.reduce) &&
+         (c10::elementSize(dtype) > 2 || signature.longest_piece <= kLongestWidened);
 }
 
 at::Tensor flat(const at::Tensor& tensor) {
@@ -39,15 +48,6 @@ Tensors movable_pieces(const Side& side) {
   return pieces;
 }
 
-// NCCL returns no Work for most blocking calls.
-void join(const c10::intrusive_ptr<c10d::Work>& work) {
-  if (work) work->wait();
-}
-
-std::vector<Tensors> list_if_any(const Side& side) {
-  return side.empty() ? std::vector<Tensors>{} : std::vector<Tensors>{movable_pieces(side)};
-}
-
 }  // namespace
 
 template <class Options>
@@ -63,97 +63,156 @@ Options NcclCalls::options() const {
   return options;
 }
 
+c10::intrusive_ptr<c10d::Work> NcclCalls::post(int peer) {
+  Tensors data{movable(op_.parts.front().any_tensor())};
+  return signature_.kind == Kind::kSend ? nccl_.send(data, peer, 0) : nccl_.recv(data, peer, 0);
+}
+
 void NcclCalls::run() {
   for (const Part& part : op_.parts) {
     signature_.reduce = part.reduce_kind(op_.signature);
+    const DType dtype = part.any_tensor().scalar_type();
     if (signature_.reduce == ReduceKind::kNone) {
-      join(move(part));
-    } else if (nccl_reduces(part.any_tensor().scalar_type(), signature_.reduce)) {
-      join(reduce(part));
+      move(part);
+    } else if (nccl_reduces(dtype, signature_.reduce)) {
+      reduce(premultiplied(part.in), part.out);
+    } else if (orders_as_integers(dtype, signature_)) {
+      reduce_as_integers(part);
     } else {
       move_and_fold(part);
     }
   }
 }
 
-Tensors NcclCalls::for_each_rank(const Tensors& pieces, const at::Tensor& nothing) const {
-  if (std::cmp_equal(pieces.size(), nccl_.getSize())) return pieces;
-  Tensors all(nccl_.getSize(), nothing);
-  if (!pieces.empty()) all[signature_.root] = pieces[0];
-  return all;
-}
-
-c10::intrusive_ptr<c10d::Work> NcclCalls::move(const Part& part) {
+void NcclCalls::move(const Part& part) {
   if (signature_.kind == Kind::kAllGather && part.out.is_cut()) {
     at::Tensor output = movable(part.out.tensors[0]);
     at::Tensor input = movable(part.in.tensors[0]);
-    return nccl_._allgather_base(output, input, options<c10d::AllgatherOptions>());
+    return join(nccl_._allgather_base(output, input, options<c10d::AllgatherOptions>()));
   }
   Tensors inputs = movable_pieces(part.in);
   Tensors outputs = movable_pieces(part.out);
-  std::vector<Tensors> lists = list_if_any(part.out);
   switch (signature_.kind) {
     case Kind::kBroadcast:
-      return nccl_.broadcast(inputs.empty() ? outputs : inputs, options<c10d::BroadcastOptions>());
-    case Kind::kAllGather:
-      return nccl_.allgather(lists, inputs, options<c10d::AllgatherOptions>());
-    case Kind::kSend:
-      return nccl_.send(inputs, signature_.root, 0);
-    case Kind::kRecv:
-      return nccl_.recv(outputs, signature_.root, 0);
-    default:  // NCCL's own gather and scatter need equal sizes.
-      if (signature_.root != kNoRank) {
-        const at::Tensor nothing = at::empty({0}, (inputs.empty() ? outputs : inputs)[0].options());
-        inputs = for_each_rank(inputs, nothing);
-        outputs = for_each_rank(outputs, nothing);
-      }
-      return nccl_.alltoall(outputs, inputs, options<c10d::AllToAllOptions>());
+      return join(nccl_.broadcast(inputs.empty() ? outputs : inputs, options<c10d::BroadcastOptions>()));
+    case Kind::kAllGather: {
+      std::vector<Tensors> lists{std::move(outputs)};
+      return join(nccl_.allgather(lists, inputs, options<c10d::AllgatherOptions>()));
+    }
+    case Kind::kGather:
+      return move_with_root(true, inputs[0], outputs);
+    case Kind::kScatter:
+      return move_with_root(false, outputs[0], inputs);
+    default:
+      return join(nccl_.alltoall(outputs, inputs, options<c10d::AllToAllOptions>()));
   }
 }
 
-c10::intrusive_ptr<c10d::Work> NcclCalls::reduce(const Part& part) {
-  Side in = part.in;
-  if (signature_.reduce == ReduceKind::kPremulSum) {
-    for (at::Tensor& tensor : in.tensors) tensor = tensor.mul(signature_.factor);
+// The messages that torch's own gather and scatter are made of. Those need equal sizes.
+void NcclCalls::move_with_root(bool gathers, const at::Tensor& own, const Tensors& pieces) {
+  const int root = signature_.root;
+  const bool is_root = nccl_.getRank() == root;
+  std::vector<std::pair<int, at::Tensor>> messages;
+  if (!is_root) messages.emplace_back(root, own);
+  for (int rank = 0; is_root && rank < nccl_.getSize(); ++rank) {
+    if (rank != root) messages.emplace_back(rank, pieces[rank]);
   }
+  std::erase_if(messages, [](const auto& message) { return message.second.numel() == 0; });
+  if (is_root && own.const_data_ptr() != pieces[root].const_data_ptr()) {
+    gathers ? pieces[root].copy_(own) : own.copy_(pieces[root]);
+  }
+  if (messages.empty()) return;
+  nccl_.startCoalescing();
+  try {
+    for (const auto& [peer, piece] : messages) {
+      Tensors data{piece};
+      gathers == is_root ? nccl_.recv(data, peer, 0) : nccl_.send(data, peer, 0);
+    }
+  } catch (const std::exception&) {  // Left open, the batch would swallow this thread's later calls.
+    nccl_.endCoalescing();
+    throw;
+  }
+  join(nccl_.endCoalescing());
+}
+
+// Only this rank knows its factor. One in a tensor is read by the device, so that the host need not wait.
+Side NcclCalls::premultiplied(const Side& side) const {
+  Side scaled = side;
+  if (signature_.reduce != ReduceKind::kPremulSum) return scaled;
+  for (at::Tensor& tensor : scaled.tensors) {
+    const DType dtype = tensor.scalar_type();
+    const DType real = c10::toRealValueType(dtype);
+    const at::Tensor terms = flat(tensor).view(real).to(is_nccl_float(real) ? real : accumulator_type(real));
+    const at::Tensor products =
+        op_.factor.defined() ? terms.mul(op_.factor.to(terms.device())) : terms.mul(signature_.factor);
+    tensor = products.to(real).view(dtype);
+  }
+  return scaled;
+}
+
+void NcclCalls::reduce(const Side& in, const Side& out) {
   if (signature_.kind == Kind::kReduceScatter) {
-    at::Tensor output = part.out.tensors[0];
-    if (in.is_cut())
-      return nccl_._reduce_scatter_base(output, in.tensors[0], options<c10d::ReduceScatterOptions>());
-    Tensors outputs{flat(output)};
-    std::vector<Tensors> inputs = list_if_any(in);
-    return nccl_.reduce_scatter(outputs, inputs, options<c10d::ReduceScatterOptions>());
+    Tensors outputs{flat(out.tensors[0])};
+    if (in.is_cut()) {
+      at::Tensor input = flat(in.tensors[0]);
+      return join(nccl_._reduce_scatter_base(outputs[0], input, options<c10d::ReduceScatterOptions>()));
+    }
+    std::vector<Tensors> inputs{movable_pieces(in)};
+    return join(nccl_.reduce_scatter(outputs, inputs, options<c10d::ReduceScatterOptions>()));
   }
-  Tensors data{part.out.empty() ? in.tensors[0] : part.out.tensors[0]};
-  if (!data[0].is_same(in.tensors[0])) data[0].copy_(in.tensors[0]);
-  return signature_.kind == Kind::kReduce ? nccl_.reduce(data, options<c10d::ReduceOptions>())
-                                          : nccl_.allreduce(data, options<c10d::AllreduceOptions>());
+  Tensors data{out.empty() ? in.tensors[0] : out.tensors[0]};
+  if (!data[0].is_same(in.tensors[0])) flat(data[0]).copy_(flat(in.tensors[0]));
+  join(signature_.kind == Kind::kReduce ? nccl_.reduce(data, options<c10d::ReduceOptions>())
+                                        : nccl_.allreduce(data, options<c10d::AllreduceOptions>()));
 }
 
+void NcclCalls::reduce_as_integers(const Part& part) {
+  const bool in_place = part.is_in_place();
+  Side in = part.in;
+  Side out = part.out;
+  for (at::Tensor& tensor : in.tensors)
+    tensor = to_ordered_integers(flat(tensor), signature_.reduce, in_place);
+  if (out.empty()) return reduce(in, out);
+  const at::Tensor result = flat(out.tensors[0]);
+  const DType integer = in.tensors[0].scalar_type();
+  if (in_place) {
+    out.tensors[0] = in.tensors[0];
+  } else {
+    out.tensors[0] =
+        result.element_size() > 2 ? result.view(integer) : result.new_empty(result.sizes(), integer);
+  }
+  reduce(in, out);
+  from_ordered_integers(out.tensors[0], result);
+}
+
+// Each rank folds one slice, so the traffic is that of a ring, and the memory one more copy of the input.
 void NcclCalls::move_and_fold(const Part& part) {
   const int ranks = nccl_.getSize();
-  const DType dtype = part.any_tensor().scalar_type();
-  Side in = part.in;
-  if (signature_.reduce == ReduceKind::kPremulSum) {  // Only this rank knows its factor.
-    for (at::Tensor& tensor : in.tensors) {
-      const at::Tensor scaled = at::empty({tensor.numel()}, tensor.options());
-      fold_tensors({ReduceKind::kPremulSum, dtype, &signature_.factor}, {flat(tensor)}, scaled);
-      tensor = scaled;
-    }
-  }
-  Tensors inputs = movable_pieces(in);
-  const at::Tensor nothing = at::empty({0}, inputs[0].options());
-  Tensors received(ranks, nothing);
-  inputs = signature_.kind == Kind::kAllReduce ? Tensors(ranks, inputs[0]) : for_each_rank(inputs, nothing);
-  Tensors sources;
-  if (!part.out.empty()) {
-    sources = at::empty({ranks, part.out.total()}, part.any_tensor().options()).unbind();
-    std::ranges::transform(sources, received.begin(), movable);
-  }
+  const int rank = nccl_.getRank();
+  const bool scatters = signature_.kind == Kind::kReduceScatter;
+  const auto slices_of = [&](const at::Tensor& tensor) {
+    Tensors slices = flat(tensor).tensor_split(ranks);
+    std::ranges::transform(slices, slices.begin(), movable);
+    return slices;
+  };
+  const Side in = premultiplied(part.in);
+  const at::Tensor& any = part.any_tensor();
+  Tensors inputs = scatters ? movable_pieces(in) : slices_of(in.tensors[0]);
+  const auto count = static_cast<int64_t>(inputs[rank].nbytes() / any.element_size());
+  const Tensors terms = at::empty({ranks, count}, any.options()).unbind();
+  Tensors received(ranks);
+  std::ranges::transform(terms, received.begin(), movable);
   join(nccl_.alltoall(received, inputs, options<c10d::AllToAllOptions>()));
-  if (part.out.empty()) return;
-  const double divisor = signature_.reduce == ReduceKind::kAvg ? ranks : 1;
-  fold_tensors({signature_.reduce, dtype, nullptr, divisor}, sources, flat(part.out.tensors[0]));
+
+  const ReduceKind kind = signature_.reduce == ReduceKind::kPremulSum ? ReduceKind::kSum : signature_.reduce;
+  const double divisor = kind == ReduceKind::kAvg ? ranks : 1;
+  const at::Tensor folded = scatters ? flat(part.out.tensors[0]) : terms[0];
+  fold_tensors({kind, any.scalar_type(), nullptr, divisor}, terms, folded);
+  if (scatters) return;
+  Tensors outputs = part.out.empty() ? Tensors() : slices_of(part.out.tensors[0]);
+  if (signature_.kind == Kind::kReduce) return move_with_root(true, movable(folded), outputs);
+  Tensors copies(ranks, movable(folded));
+  join(nccl_.alltoall(outputs, copies, options<c10d::AllToAllOptions>()));
 }
 
 }  // namespace myext

@@ -1,47 +1,15 @@
 #include "transport/nccl/nccl_transport.h"
 
 #include "op/staging.h"
+#include "transport/bootstrap_channel.h"
 #include "transport/nccl/nccl_calls.h"
 
 namespace myext {
 namespace {
 
-// Ends with the work that the current stream has when this is made.
-class StreamLaunch final : public Launch {
- public:
-  StreamLaunch(const std::vector<at::Tensor>& results, c10::Device device)
-      : future_(c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{device})) {
-    end_.record(device);
-    future_->markCompleted(results);
-  }
-
-  bool done() override { return end_.query(); }
-  void order_current_stream() override { future_->wait(); }
-  c10::intrusive_ptr<c10::ivalue::Future> future() override { return future_; }
-
- private:
-  Event end_;
-  c10::intrusive_ptr<c10::ivalue::Future> future_;
-};
-
-// Messages, which run on streams of NCCL's.
-class WorkLaunch final : public Launch {
- public:
-  explicit WorkLaunch(c10::intrusive_ptr<c10d::Work> work) : work_(std::move(work)) {}
-
-  bool done() override { return work_->isCompleted(); }
-  void order_current_stream() override { work_->wait(); }
-  c10::intrusive_ptr<c10::ivalue::Future> future() override { return work_->getFuture(); }
-
- private:
-  c10::intrusive_ptr<c10d::Work> work_;
-};
-
-void record_current_stream_for(const Op& op) {
-  for (const Part& part : op.parts) {
-    std::ranges::for_each(part.in.tensors, record_current_stream);
-    std::ranges::for_each(part.out.tensors, record_current_stream);
-  }
+bool any_two(const DeviceLocation& /*one*/, const DeviceLocation& /*other*/) { return true; }
+bool on_two_cards(const DeviceLocation& one, const DeviceLocation& other) {
+  return one.gpu != other.gpu && one.card != other.card;
 }
 
 }  // namespace
@@ -52,185 +20,198 @@ void NcclTransport::require(const Placement& placement) {
 }
 
 // ProcessGroupNCCL has no watchdog with blocking waits, so it is made without them, and the waits are ours.
-NcclTransport::NcclTransport(const TransportContext& context)
-    : host_(*context.host),
-      topology_(host_.topology()),
-      failure_(context.control().failure),
-      detector_(context.control().detector),
-      progress_(context.control().progress),
-      liveness_(context.control().liveness),
+NcclTransport::NcclTransport(const TransportContext& context, bool forced)
+    : context_(context),
       device_(context.device),
       waits_block_(c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}, false)),
-      nccl_(context.resources.device_api->create_nccl()),
-      messages_(host_) {
-  watchdog_.start("myext-nccl", 2 * kTick, [this] { watch(); });
+      link_rule_(forced ? any_two : on_two_cards) {}
+
+NcclTransport::NcclTransport(const TransportContext& context) : NcclTransport(context, true) {
+  connect(context);
+  start_watchdog();
 }
 
-// NCCL has neither tags nor any-source, so it gets only the plain messages.
-bool NcclTransport::accepts_message(const Op& op) const {
-  TORCH_CHECK_VALUE(
-      op.tag != 0 || op.signature.root != kNoRank,
-      "myext: recv: with one GPU per rank, messages with tag 0 go through NCCL, which cannot receive "
-      "from any source. Name the source, or use another tag on both sides.");
-  return op.tag == 0;
+void NcclTransport::connect(const TransportContext& context) {
+  std::vector<int> everyone(context_.topology.size());
+  std::iota(everyone.begin(), everyone.end(), 0);
+  auto comm = context_.create_comm(device_, everyone, "");
+  const WaitPolicy& policy = context.channel->policy();
+  ControlBlock& control = context_.control;
+  comm->connect(
+      collectives_.stream(device_),
+      [eager = context.eager](c10d::Backend& nccl, std::vector<at::Tensor>& token) {
+        if (eager) nccl.eagerConnectSingleDevice(token.front().device());
+        c10d::AllreduceOptions options;
+        options.asyncOp = false;
+        join(nccl.allreduce(token, options));
+      },
+      [&](Clock::time_point start) {
+        control.failure.check();
+        control.detector.check_members();
+        if (policy.expired(start)) throw control.detector.time_out_collective(policy.timeout);
+      });
+  context.channel->barrier();  // A rank that had finished this call would not be missed by those still in it.
+  // There a message may be in a batch on one end only, which programs rely on.
+  uses_links_ = !context.eager && comm->backend()->getBackendName() != "nccl2";
+  comm_ = std::move(comm);
 }
 
 LaunchPtr NcclTransport::launch_collective(Op& op, bool capturing) {
-  const PlainTensorOps plain;
-  std::vector<at::Tensor> results;
-  std::optional<StreamFork> aside;
   if (!op.blocking) {
-    results = op.results();
-    aside.emplace(stream_.on(op.device));
-    record_current_stream_for(op);
+    auto launch = std::make_shared<StreamLaunch>(std::span(&op, 1), device_, capturing);
+    launch->enqueue(collectives_, [&] { enqueue_collective(op, capturing); });
+    return launch;
   }
-  std::unique_lock lock(mutex_);
-  // Before NCCL is called, which blocks while it connects: the watchdog must know that we need the peers.
-  last_call_ = last_collective_call_ = op.signature;
-  progress_.note_delegated(op.signature);
-  captured_ = captured_ || capturing;
-  // A capture may not depend on work outside it.
-  if (!capturing) {
-    last_collective_.block(op.device);
-    // They keep their tensors alive.
-    std::erase_if(last_message_, [](const auto& entry) { return !entry.second.pending(); });
-  }
-  lock.unlock();
-
-  const Staging staging(op, device_, Aliasing::kOwnPiece, topology_.rank());
-  NcclCalls(*nccl_, op).run();
-  staging.write_back();
-
-  lock.lock();
-  if (!capturing) last_collective_.record(op.device);
-  lock.unlock();
-  if (op.blocking && !waits_block_) return nullptr;
-  return std::make_shared<StreamLaunch>(results, op.device);
-}
-
-c10::intrusive_ptr<c10d::Work> NcclTransport::post_batch(std::span<const Op> ops) {
-  nccl_->startCoalescing();
-  try {
-    for (const Op& op : ops) NcclCalls(*nccl_, op).post();
-  } catch (const std::exception& error) {
-    // Left open, the batch would swallow this thread's later calls, on any group. Closing it starts its first
-    // part, which may block: so the watchdog must know first.
-    const Failure cause =
-        failure_.record(abandonment(topology_, "had a message rejected by NCCL", words_of(error)));
-    try {
-      nccl_->endCoalescing();
-    } catch (const std::exception&) {
-      throw Failure(cause);
-    }
-    throw Failure(cause);
-  }
-  return nccl_->endCoalescing();
-}
-
-LaunchPtr NcclTransport::launch_messages(std::span<Op> ops, bool batched, bool capturing) {
-  const auto track = [&](const LaunchPtr& launch) {
-    const std::scoped_lock lock(mutex_);
-    captured_ = captured_ || capturing;
-    for (const Op& op : ops) {
-      last_call_ = op.signature;
-      if (!capturing) last_message_[{op.signature.root, op.signature.kind}] = {op.signature, launch};
-    }
-  };
-  const PlainTensorOps plain;
-  std::vector<at::Tensor> results;
-  std::vector<Staging> stagings;
-  for (Op& op : ops) {
-    const RankStatus peer = liveness_.status(op.signature.root);
-    if (peer.gone()) throw departure(topology_, {op.signature, 0}, op.signature.root, peer);
-    results.push_back(op.parts.front().any_tensor());
-    stagings.emplace_back(op, device_, Aliasing::kOwnPiece, topology_.rank());
-  }
-  track(nullptr);
-  LaunchPtr launch =
-      std::make_shared<WorkLaunch>(batched ? post_batch(ops) : NcclCalls(*nccl_, ops.front()).post());
-
-  if (std::ranges::any_of(stagings, &Staging::has_outputs)) {
-    // On a stream of its own, which waits for the message without holding anything else up.
-    const StreamFork aside(pool_stream(ops.front().device));
-    std::ranges::for_each(ops, record_current_stream_for);
-    std::ranges::for_each(results, record_current_stream);
-    launch->order_current_stream();
-    for (const Staging& staging : stagings) staging.write_back();
-    launch = std::make_shared<StreamLaunch>(results, ops.front().device);
-  }
-  track(launch);
+  if (!capturing) collectives_.sweep();
+  enqueue_collective(op, capturing);
+  if (!waits_block_) return nullptr;
+  auto launch = std::make_shared<StreamLaunch>(std::span(&op, 1), device_, capturing);
+  launch->end();  // Its marks are behind the call.
   return launch;
 }
 
-Backlog NcclTransport::backlog() {
-  const std::scoped_lock lock(mutex_);
-  Backlog backlog{.collectives = !last_collective_.query()};
-  for (const auto& [key, message] : last_message_) {
-    if (message.pending()) (key.second == Kind::kSend ? backlog.sends : backlog.receives) = true;
+void NcclTransport::enqueue_collective(Op& op, bool capturing) {
+  const PlainTensorOps plain;
+  std::unique_lock lock(mutex_);
+  // Before NCCL is called, which may block: the watchdog must know that we need the peers.
+  last_call_ = last_collective_call_ = op.signature;
+  context_.control.progress.note_delegated(op.signature);
+  captured_ = captured_ || capturing;
+  // A capture may not depend on work outside it.
+  if (!capturing) last_collective_.block(op.device);
+  lock.unlock();
+
+  const Staging staging(op, device_, Aliasing::kOwnPiece, context_.topology.rank());
+  NcclCalls(*comm_->backend(), op).run();
+  staging.write_back();
+  if (op.device != device_) {  // A rank without outputs has no copy that would join the two.
+    Event end;
+    end.record(device_);
+    end.block(op.device);
   }
+
+  lock.lock();
+  if (!capturing) last_collective_.record(op.device);
+}
+
+// NCCL has neither tags nor any-source, so it gets only the plain messages.
+bool NcclTransport::accepts_message(const Op& op, bool batched) {
+  if (op.tag != 0) return false;
+  if (op.signature.root == kNoRank) {
+    decline_links_for_any_source(op);
+    return false;
+  }
+  if (batched) return true;
+  if (op.signature.root == context_.topology.rank()) return false;  // NCCL would wait for the other half.
+  return !uses_links_ || link_for(op)->state() != Link::State::kOnHost;
+}
+
+std::shared_ptr<Link> NcclTransport::link_for(const Op& op) {
+  const Direction direction{op.signature.root, op.signature.kind};
+  const std::scoped_lock one_at_a_time(opening_);
+  std::unique_lock lock(mutex_);
+  const auto found = links_.find(direction);
+  std::shared_ptr<Link> link = found != links_.end() ? found->second : nullptr;
+  lock.unlock();
+  if ((!link || link->state() == Link::State::kOpening) && context_.api.is_capturing(op.device)) {
+    throw Failure(Cause::kAborted,
+                  c10::str("myext: ", op.signature.describe(context_.topology),
+                           " cannot be captured in a CUDA graph, because the two ranks have yet to connect. "
+                           "Wait for one such message before the capture begins."));
+  }
+  if (link) return link;
+  link = std::make_shared<Link>(context_, op.signature.kind, op.signature.root, comm_ ? device_ : op.device,
+                                comm_ != nullptr);
+  link->open(link_rule_);
+  start_watchdog();
+  lock.lock();
+  return links_.emplace(direction, std::move(link)).first->second;
+}
+
+// Before the ranks have chosen a route this may be their first call, and they may well share a GPU.
+void NcclTransport::decline_links_for_any_source(const Op& op) {
+  const std::scoped_lock lock(opening_, mutex_);
+  const auto needs_a_source = [](const auto& entry) {
+    return entry.first.second == Kind::kRecv && entry.second->state() != Link::State::kOnHost;
+  };
+  TORCH_CHECK_VALUE(
+      !comm_ && std::ranges::none_of(links_, needs_a_source),
+      "myext: recv: with one GPU per rank, messages with tag 0 go through NCCL, which cannot receive "
+      "from any source. Name the source, or use another tag on both sides.");
+  for (int rank = 0; rank < context_.topology.size(); ++rank) {
+    if (rank == context_.topology.rank() || links_.contains({rank, Kind::kRecv})) continue;
+    const auto link = std::make_shared<Link>(context_, Kind::kRecv, rank, op.device, false);
+    link->decline();
+    links_.emplace(Direction{rank, Kind::kRecv}, link);
+  }
+}
+
+LaunchPtr NcclTransport::launch_messages(std::span<Op> ops, bool batched, bool capturing) {
+  const bool on_link = !batched && uses_links_;
+  const auto track = [&](const std::shared_ptr<Lease>& lease) {
+    const std::scoped_lock lock(mutex_);
+    captured_ = captured_ || capturing;
+    last_call_ = ops.back().signature;
+    if (capturing || on_link) return;
+    for (const Op& op : ops) last_message_[{op.signature.root, op.signature.kind}] = {op.signature, lease};
+  };
+  track(nullptr);
+  if (on_link) return link_for(ops.front())->launch(ops.front(), capturing);
+  auto launch = std::make_shared<StreamLaunch>(ops, device_, capturing);
+  for (const Op& op : ops) context_.announce(op, false, *launch);
+  const auto peer = batched ? std::nullopt : std::optional<int>(ops.front().signature.root);
+  launch->enqueue(messages_, [&] { context_.enqueue(*comm_->backend(), device_, ops, peer); });
+  track(launch->lease());
+  return launch;
+}
+
+std::vector<std::shared_ptr<Link>> NcclTransport::links() {
+  std::vector<std::shared_ptr<Link>> all;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [direction, link] : links_) all.push_back(link);
+  return all;
+}
+
+std::vector<std::shared_ptr<NcclComm>> NcclTransport::comms() {
+  std::vector<std::shared_ptr<NcclComm>> all{comm_};
+  for (const auto& link : links()) all.push_back(link->comm());
+  std::erase(all, nullptr);
+  return all;
+}
+
+std::vector<Signature> NcclTransport::pending_messages() {
+  std::vector<Signature> calls;
+  for (const auto& link : links()) {
+    if (const auto call = link->pending()) calls.push_back(*call);
+  }
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [direction, message] : last_message_) {
+    if (!message.lease || !message.lease->ended()) calls.push_back(message.call);
+  }
+  return calls;
+}
+
+bool NcclTransport::collectives_pending() {
+  const std::scoped_lock lock(mutex_);
+  return !last_collective_.query();
+}
+
+Backlog NcclTransport::backlog() {
+  Backlog backlog{.collectives = collectives_pending()};
+  for (const Signature& call : pending_messages()) {
+    (call.kind == Kind::kSend ? backlog.sends : backlog.receives) = true;
+  }
+  for (const auto& link : links()) {
+    if (link->awaits_receiver()) backlog.unanswered_sends = true;
+    link->sweep();
+  }
+  collectives_.sweep();
+  messages_.sweep();
   return backlog;
 }
 
-// Only asked about a rank that is gone, because querying events would break a graph capture.
-bool NcclTransport::awaits(int rank, const RankStatus& peer) {
-  const std::scoped_lock lock(mutex_);
-  // Replays of a graph pass us by, so any death may have left one stuck.
-  if (captured_ && peer.presence == Presence::kDied) return true;
-  return !last_collective_.query() || std::ranges::any_of(last_message_, [&](const auto& entry) {
-    return entry.first.first == rank && entry.second.pending();
-  });
-}
-
-void NcclTransport::check_peer(int rank, uint64_t issued) {
-  // A rank may end while our half of its last call is still running.
-  constexpr Duration kLastKernels = 500ms;
-  const RankStatus peer = liveness_.status(rank);
-  if (!peer.gone()) return;
-  if (peer.delegated >= issued) {
-    if (!awaits(rank, peer)) {
-      awaited_since_.erase(rank);
-      return;
-    }
-    if (since(awaited_since_.try_emplace(rank, Clock::now()).first->second) < kLastKernels) return;
-  }
-  std::unique_lock lock(mutex_);
-  const Activity activity{last_call_, 0};
-  lock.unlock();
-  failure_.record(departure(topology_, activity, rank, peer));
-}
-
-void NcclTransport::check_nccl() {
-  const c10d::ErrorType error = nccl_->getError();
-  if (error == c10d::ErrorType::SUCCESS) return;
-  if (error != c10d::ErrorType::TIMEOUT) {
-    failure_.record(abandonment(topology_, "had an error in NCCL", "see NCCL's log"));
-    return;
-  }
-  // NCCL does not say which call it was.
-  std::unique_lock lock(mutex_);
-  const auto message =
-      std::ranges::find_if(last_message_, [](const auto& entry) { return entry.second.pending(); });
-  const bool of_message = last_collective_.query() && message != last_message_.end();
-  const Signature late = of_message ? message->second.call : last_collective_call_;
-  lock.unlock();
-  failure_.record(detector_.time_out(nccl_->getBackendOptions()->timeout, late));
-}
-
-void NcclTransport::watch() {
-  try {
-    const uint64_t issued = progress_.delegated();
-    for (int rank = 0; rank < topology_.size() && !failure_.happened(); ++rank) check_peer(rank, issued);
-    // A departure explains NCCL's error better, and is reported shortly.
-    if (!failure_.happened() && awaited_since_.empty()) check_nccl();
-    if (failure_.happened()) std::call_once(ended_, [this] { nccl_->abort(); });
-  } catch (const std::exception& error) {
-    failure_.record(abandonment(topology_, "had an error on its GPU", error.what()));
-  }
-}
-
-void NcclTransport::close() {
-  watchdog_.stop();
-  std::call_once(ended_, [this] { failure_.happened() ? nccl_->abort() : nccl_->shutdown(); });
+void NcclTransport::set_timeout(Duration timeout) {
+  for (const auto& comm : comms()) comm->backend()->setTimeout(timeout);
 }
 
 }  // namespace myext
