@@ -3,6 +3,7 @@
 #include <c10/core/TensorOptions.h>
 #include <torch/library.h>
 
+#include <set>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "c10d/backend.h"
@@ -42,14 +43,24 @@ void pass_or_resolve(const c10::OperatorHandle& op, c10::DispatchKeySet keys, to
   op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
 }
 
+// The ops and keys for which torch has no kernel, and we have registered one.
+std::set<std::pair<std::string, c10::DispatchKey>>& own_kernels() {
+  static std::set<std::pair<std::string, c10::DispatchKey>> kernels;
+  return kernels;
+}
+
+[[noreturn]] void explain_layout(const std::string& op, c10::DispatchKey key) {
+  C10_THROW_ERROR(
+      NotImplementedError,
+      c10::str("myext: ", op, " cannot take a ", key,
+               " tensor. all_reduce takes it after to_sparse_coo(), and every call after to_dense()."));
+}
+
 void refuse_layout(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   TORCH_CHECK_NOT_IMPLEMENTED(
       is_for_our_group(torch::jit::last(*stack, op.schema().arguments().size()), keys), "Could not run '",
       op.schema().name(), "' with arguments from the '", keys.highestPriorityTypeId(), "' backend.");
-  C10_THROW_ERROR(
-      NotImplementedError,
-      c10::str("myext: ", op.schema().name(), " cannot take a ", keys.highestPriorityTypeId(),
-               " tensor. all_reduce takes it after to_sparse_coo(), and every call after to_dense()."));
+  explain_layout(op.schema().name(), keys.highestPriorityTypeId());
 }
 
 template <c10::BoxedKernel::BoxedKernelFunction_withDispatchKeys* kKernel>
@@ -61,6 +72,7 @@ void register_for_collectives(c10::DispatchKey key) {
     if (!name.name.starts_with("c10d::") || !name.overload_name.empty()) continue;
     if (const auto op = dispatcher.findOp(name); op && !op->hasKernelForDispatchKey(key)) {
       library->impl(name.name.c_str(), torch::CppFunction::makeFromBoxedFunction<kKernel>());
+      own_kernels().emplace(name.name, key);
     }
   }
 }
@@ -78,6 +90,13 @@ void explain_sparse_layouts() {
   for (c10::DispatchKey key : {SparseCPU, SparseCUDA, SparseCsrCPU, SparseCsrCUDA}) {
     register_for_collectives<&refuse_layout>(key);
   }
+}
+
+void check_layout(const std::string& op, const at::Tensor& tensor) {
+  if (tensor.layout() == c10::kStrided) return;
+  const c10::DispatchKey key =
+      c10::computeDispatchKey(tensor.scalar_type(), tensor.layout(), tensor.device());
+  if (own_kernels().contains({op, key})) explain_layout(op, key);
 }
 
 }  // namespace myext

@@ -190,7 +190,8 @@ void Lowering::check_tensor(const at::Tensor& tensor, const at::Tensor& first, b
     reject(c10::str("the tensors must have one dtype, got ", name_of(first.scalar_type()), " and ",
                     name_of(tensor.scalar_type())));
   }
-  if (tensor.device() != op_.device) {
+  // Only a dry run has meta tensors, which stand for those of any device.
+  if (tensor.device() != op_.device && !tensor.is_meta() && !op_.device.is_meta()) {
     reject(c10::str("the tensors must be on one device, got ", op_.device, " and ", tensor.device()));
   }
   if (op_.signature.kind == Kind::kSparseAllReduce) return;

@@ -7,6 +7,7 @@
 #include "c10d/backend.h"
 #include "c10d/dispatch.h"
 #include "c10d/null_backend.h"
+#include "python/arguments.h"
 #include "python/futures.h"
 #include "python/interpreter.h"
 #include "python/network.h"
@@ -166,6 +167,7 @@ void define(py::module_& module) {
   py::class_<NullBackend, c10d::Backend, c10::intrusive_ptr<NullBackend>>(module, "NullBackend")
       .def(py::init<int, int>());
 
+  define_arguments(module);
   define_status(module);
   module.def("create_segment", &create_segment);
   module.def("vector_width", [] { return kernels::name_of(kernels::vector_width()); });

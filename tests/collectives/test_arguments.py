@@ -1,9 +1,14 @@
 """A wrong argument is named before anything is sent, and the group stays usable."""
 
+import contextlib
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
 
+import torch_ext
 from tests import reference
 from tests.collectives.forms import all_gather_single, reduce_op, reduce_scatter_single
 from tests.jobs import on_every_rank
@@ -86,6 +91,55 @@ def test_a_mistake_on_one_rank_is_named_and_disturbs_nobody(job, mistake):
         with pytest.raises(ValueError, match=f"myext.*{message}"):
             call(job)
     job.check_group()
+
+
+def error_in(call, job):
+    with pytest.raises((ValueError, NotImplementedError)) as caught:
+        call(job)
+    return caught.type, str(caught.value).replace('"pretend"', '"default"')
+
+
+@placed(TRIO)
+@on_every_rank
+def test_a_dry_run_refuses_the_same_in_the_same_words(job):
+    calls = [call for name, (_, call) in WRONG.items() if name != "two tensors"] + [
+        lambda j: dist.all_reduce(torch.eye(2).to_sparse_csr()),
+        lambda j: dist.broadcast(torch.eye(2).to_sparse(), 0),
+        lambda j: dist.send(torch.eye(2).to_sparse(), 1),
+        lambda j: dist.all_reduce(j.full(0), dist.ReduceOp.BAND),
+        lambda j: dist.all_reduce(j.full(0).int().to_sparse(), dist.ReduceOp.AVG),
+        lambda j: world().allgather_coalesced([pieces(j, 5)[:2]] * j.size, pieces(j)[:2]),
+        lambda j: world().reduce_scatter_tensor_coalesced([j.full(0)], [j.full(0)]),
+    ]
+    for call in calls if job.rank == 0 else ():
+        with torch_ext.dry_run() as log:
+            pretended = error_in(call, job)
+        assert (pretended, log) == (error_in(call, job), [])
+
+
+@pytest.mark.parametrize("kind", ["meta", "fake", "planned"])
+def test_tensors_without_values_are_checked_too(kind):
+    device = "meta" if kind == "meta" else "cpu"
+    job = SimpleNamespace(
+        size=3, full=lambda value, count=4: torch.full((count,), 1.0 * value, device=device)
+    )
+
+    def refuse_all():
+        for name in WRONG.keys() - {"sparse MAX", "two tensors"}:
+            message, call = WRONG[name]
+            with pytest.raises(ValueError, match=f"myext.*{message}"):
+                call(job)
+
+    def setup():
+        if dist.get_rank() == 0:
+            refuse_all()
+        return lambda: None
+
+    if kind == "planned":
+        torch_ext.plan(setup, world_size=3)
+        return
+    with FakeTensorMode() if kind == "fake" else contextlib.nullcontext(), torch_ext.dry_run(3):
+        refuse_all()
 
 
 @anywhere

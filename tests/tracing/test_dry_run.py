@@ -67,7 +67,7 @@ def test_cost_of_each_kind():
             dist.scatter(x, parts if rank == 0 else None)
             dist.reduce_scatter(x, parts)
             dist.all_to_all(parts, parts)
-            dist.all_to_all_single(torch.empty(8), x, [2] * 4, [5, 1, 1, 1])
+            dist.all_to_all_single(torch.empty(8), x, [5, 1, 1, 1], [5, 1, 1, 1])
             dist.send(x, 1)
             dist.recv(x)
             dist.barrier()
@@ -279,5 +279,5 @@ myext: world_size must be at least 1, but is 0
 myext: rank must be from 0 to 1 at this world size, but is 2
 myext: rank must be from 0 to 0 at this world size, but is -1
 myext: world_size must be an int or None, but is 2.0
-myext: all_gather_single needs 8 output elements in this group, but got 4""",
+myext: all_gather: the output has size [4], but must hold 4 tensors of size [2]""",
     )

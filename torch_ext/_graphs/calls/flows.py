@@ -3,13 +3,15 @@
 Dry runs answer a call from this, and plans check calls and carry values by it. A flow holds no tensor.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
+from torch_ext._backend.build import loader
 from torch_ext._graphs.calls.call import Call
 
 Counts = int | tuple[int, ...]
@@ -80,11 +82,9 @@ class Flow:
 
 
 def flow_of(call: Call, size: int, rank: int) -> Flow:
-    """For `rank` in a group of `size`. Raises if the call's tensors do not fit the group."""
+    """For `rank` in a group of `size`. Refuses the arguments that a real group would."""
+    loader.load().check_arguments(call, _topology(size, rank))
     kind, is_root = call.form.kind, rank == call.root
-    for field in ("root", "peer"):
-        if field in call.form.fields and not 0 <= (member := getattr(call, field)) < size:
-            raise ValueError(f"myext: the {field} of {kind} is {member}, but its group has {size} ranks")
     gives = takes = None
     if kind not in ("barrier", "recv") and (is_root or kind not in ("broadcast", "scatter")):
         divides = kind in ("scatter", "reduce_scatter", "all_to_all")
@@ -101,24 +101,17 @@ def _whole(tensors: Sequence[Tensor], size: int) -> Side:
 
 
 def _divided(call: Call, which: str, size: int) -> Side:
-    tensors, others = (call.inputs, call.outputs) if which == "input" else (call.outputs, call.inputs)
+    tensors = call.inputs if which == "input" else call.outputs
     sizes = tuple(tensor.numel() for tensor in tensors)
     if "single" not in call.form.name:
-        each = len(others) if call.form.name.endswith("_coalesced") else 1
-        _expect(call, f"{which} tensors", len(tensors), size * each)
         return Side("list", sizes, size)
-    if call.form.kind != "all_to_all":
-        for elements, other in zip(sizes, others, strict=True):
-            _expect(call, f"{which} elements", elements, size * other.numel())
+    if not (splits := call.input_splits if which == "input" else call.output_splits):
         return Side("split", sizes, size)
-    rows, splits = len(tensors[0]), call.input_splits if which == "input" else call.output_splits
-    _expect(call, "split sizes", len(splits) or size, size)
-    _expect(call, "rows", rows, sum(splits) if splits else rows // size * size)
     row = tensors[0].shape[1:].numel()
-    bounds = (0, *itertools.accumulate(count * row for count in splits)) if splits else ()
-    return Side("split", sizes, size, bounds)
+    return Side("split", sizes, size, (0, *itertools.accumulate(count * row for count in splits)))
 
 
-def _expect(call: Call, what: str, found: int, expected: int) -> None:
-    if found != expected:
-        raise ValueError(f"myext: {call.form.name} needs {expected} {what} in this group, but got {found}")
+@functools.lru_cache(maxsize=64)
+def _topology(size: int, rank: int) -> Any:
+    ranks = list(range(size))
+    return loader.load().Topology("pretend", rank, ranks, ranks, [""] * size)
