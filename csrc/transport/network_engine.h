@@ -47,6 +47,8 @@ class NetworkEngine {
     virtual void on_notice(int peer, Bytes notice) = 0;
     // Notices that the peer sent before may still follow.
     virtual void on_connection_lost(int peer) = 0;
+    // Only a cut can end a transfer of this lost peer, and give its memory back. It is said again and again.
+    virtual void on_transfer_stuck(int peer) = 0;
     // A fault on this side. `what` is a predicate, such as "could not connect to".
     virtual void on_error(const std::string& what, int peer, const std::string& details) = 0;
   };

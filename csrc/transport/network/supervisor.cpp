@@ -202,6 +202,16 @@ void Supervisor::on_connection_lost(int peer) {
   losses_.try_emplace(peer, loss);
 }
 
+void Supervisor::on_transfer_stuck(int peer) {
+  const RankStatus status = liveness_.status(peer);
+  if (leaving_ || !status.gone()) return;
+  Activity activity = progress_.activity();
+  for (const p2p::Protocol::OpenMessage& message : protocol_.sample()) {
+    if (message.on_wire && message.signature.root == peer) activity = {message.signature};
+  }
+  failure_.record(departure(topology_, activity, peer, status));
+}
+
 void Supervisor::await_reason(int peer) {
   on_connection_lost(peer);
   engine_.stand_by();

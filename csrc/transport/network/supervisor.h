@@ -63,6 +63,7 @@ class Supervisor final : private NetworkEngine::Listener {
 
   void on_notice(int peer, Bytes notice) override;
   void on_connection_lost(int peer) override;
+  void on_transfer_stuck(int peer) override;
   void on_error(const std::string& what, int peer, const std::string& details) override;
 
   void notify(int peer, Header header, std::span<const std::byte> payload,

@@ -133,7 +133,8 @@ void Worker::close(Peer& peer) {
   if (status_of(result) == Status::kInProgress) api_.ucp_request_free(result);
 }
 
-// UCX ends the sends, but a receive belongs to no connection.
+// UCX ends the sends, but a receive belongs to no connection. One that has matched cannot be cancelled, and
+// UCX may write the rest of it at any time.
 bool Worker::end_operations_of_lost_peers() {
   const auto long_lost = [](const Peer& peer) {
     return peer.lost_at && since(*peer.lost_at) >= kLastWordsDelay;
@@ -146,7 +147,9 @@ bool Worker::end_operations_of_lost_peers() {
   for (const auto& [operation, ticket] : open_) {
     if (ticket.status != Status::kInProgress || !long_lost(peers_.at(operation->peer))) continue;
     api_.ucp_request_cancel(handle_.get(), operation->request);
-    end(*ticket.operation, Status::kCanceled);
+    if (ticket.status != Status::kInProgress) continue;
+    reports_.emplace_back(
+        [peer = operation->peer](NetworkEngine::Listener& listener) { listener.on_transfer_stuck(peer); });
   }
   retire_completed();
   return true;
