@@ -39,6 +39,16 @@ def _enter(namespace):
     check(libc.mount(b"sysfs", b"/sys", b"sysfs", ctypes.c_ulong(0), None))
 
 
+def _bring_up(names):
+    for host, name in names.items():
+        _ip("-n", name, "address", "add", f"{ADDRESSES[host]}/24", "dev", INTERFACE)
+        _ip("-n", name, "link", "set", "lo", "up")
+        _ip("-n", name, "link", "set", INTERFACE, "up")
+    for name in names.values():  # The kernel takes up to a second, and UCX takes only running interfaces.
+        while json.loads(_ip("-n", name, "-json", "link", "show", INTERFACE))[0]["operstate"] != "UP":
+            time.sleep(0.02)
+
+
 @dataclass(frozen=True)
 class Link:
     namespaces: dict[str, str]
@@ -52,6 +62,16 @@ class Link:
 
     def cut(self):
         _ip("-n", self.namespaces["b"], "link", "set", INTERFACE, "down")
+
+    def put_behind_bridges(self):
+        """The bridge takes the link's name and address."""
+        for name in self.namespaces.values():
+            _ip("-n", name, "address", "flush", INTERFACE)
+            _ip("-n", name, "link", "set", INTERFACE, "down")
+            _ip("-n", name, "link", "set", INTERFACE, "name", "port0")
+            _ip("-n", name, "link", "add", INTERFACE, "type", "bridge")
+            _ip("-n", name, "link", "set", "port0", "master", INTERFACE, "up")
+        _bring_up(self.namespaces)
 
     def throttle(self, rate):
         shaper = ["tbf", "rate", rate, "burst", "64kb", "limit", "8mb"]
@@ -86,11 +106,5 @@ def linked_namespaces():
             _ip("-n", names["a"], "link", "add", INTERFACE, "type", "veth", *peer)
         except subprocess.CalledProcessError as error:
             pytest.skip(f"cannot make linked network namespaces: {error.stderr.strip()}")
-        for host, name in names.items():
-            _ip("-n", name, "address", "add", f"{ADDRESSES[host]}/24", "dev", INTERFACE)
-            _ip("-n", name, "link", "set", "lo", "up")
-            _ip("-n", name, "link", "set", INTERFACE, "up")
-        for name in names.values():  # The kernel takes up to a second, and UCX takes only running interfaces.
-            while json.loads(_ip("-n", name, "-json", "link", "show", INTERFACE))[0]["operstate"] != "UP":
-                time.sleep(0.02)
+        _bring_up(names)
         yield Link(names)

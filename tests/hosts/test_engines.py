@@ -1,5 +1,6 @@
 """How the engine between hosts is chosen, and what UCX may do to a process."""
 
+import ctypes
 import hashlib
 import json
 import os
@@ -76,7 +77,7 @@ def test_without_ucx_auto_takes_gloo_and_ucx_is_an_error(lacking):
     engines, warned, errors = zip(*run_placed(body, "ab", backend=None), strict=True)
     assert engines == ("gloo", "gloo")
     assert warned == (len(lacking) == 1, 0)
-    assert common(errors).endswith(' 1: UCX is not installed: pip install "torch_ext[ucx]"')
+    assert common(errors).endswith(" 1: UCX is not installed: pip install libucx-cu12")
 
 
 def test_the_devices_of_ucx_override_the_interface_of_gloo():
@@ -116,6 +117,29 @@ def test_ucx_leaves_signals_and_the_environment_alone():
         assert snapshot() == before
 
     run_placed(body, "ab", backend=None, env={"MYEXT_NETWORK": "ucx"})
+
+
+def test_ucx_does_not_start_the_gpus_driver(tmp_path):
+    """A child that is forked after cuInit cannot use CUDA."""
+    module = Path(find_spec("libucx").origin).with_name("lib") / "ucx" / "libuct_cuda.so.0"
+    symbols = subprocess.run(["nm", "-Du", module], capture_output=True, text=True, check=True).stdout
+    others = set(re.findall(r" ((?:cu|nvml)[A-Z]\w+)", symbols)) - {"cuInit"}
+    source = "int starts; int cuInit(void) { ++starts; return 100; }"  # It has no device.
+    source += "".join(f"int {name}(void) {{ return 100; }}" for name in others)
+    for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
+        command = ["cc", "-shared", "-fPIC", "-xc", "-", f"-Wl,-soname,{name}", "-o", tmp_path / name]
+        subprocess.run(command, input=source, text=True, check=True)
+
+    def body(rank):
+        driver, _ = (ctypes.CDLL(tmp_path / name) for name in ("libcuda.so.1", "libnvidia-ml.so.1"))
+        if rank == 0:
+            init_group(rank, 2)
+        else:
+            with mock.patch.dict(os.environ, UCX_MODULES="all"):
+                init_group(rank, 2)
+        return ctypes.c_int.in_dll(driver, "starts").value > 0
+
+    assert run_placed(body, "ab", backend=None, env={"MYEXT_NETWORK": "ucx"}) == [False, True]
 
 
 def test_ucx_connects_on_first_need():

@@ -185,6 +185,16 @@ def test_only_the_chosen_interface_listens(link, engine):
         assert (network.engine, network.devices) == (engine, (f"tcp/{INTERFACE}",))
 
 
+def test_a_bridge_serves_like_any_interface(link, engine):
+    link.put_behind_bridges()
+
+    def body(rank):
+        dist.barrier()
+        return torch_ext.group_info().network.engine
+
+    assert link.run(body, "ab") == [engine] * 2
+
+
 def test_hosts_that_ucx_cannot_connect(link, engine):
     """Each host has a loopback interface of its own."""
     setting = {"ucx": "ucx", "gloo": "auto"}[engine]

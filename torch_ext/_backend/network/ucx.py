@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
 from torch_ext._backend.build import loader
 from torch_ext._backend.network.listeners import chosen_interfaces, open_listening, require_descriptors
 
@@ -22,6 +24,8 @@ _OLDEST_VERSION = (1, 13)
 _OWN_DESCRIPTORS, _LIKELY_PEERS = 16, 64
 # UCX reads these as it loads, and has no other way to keep its hands off the program's signals.
 _WHILE_LOADING = {"UCX_HANDLE_ERRORS": "none", "UCX_DEBUG_SIGNO": "0", "UCX_VFS_ENABLE": "n"}
+# These modules start their GPU's driver as they load, whatever TLS says, and a forked child then has no GPU.
+_WITHOUT_GPUS = {"UCX_MODULES": "^cuda,gda,rocm,ze"}
 _DEFAULTS = {
     "TLS": "^sm,self,cuda,rocm",  # Only host memory crosses, and only between hosts.
     "TCP_CONN_NB": "y",  # A silent host must not block the caller.
@@ -45,12 +49,14 @@ def find_library() -> Library:
     """The system's UCX comes first, since the wheel has no InfiniBand. Raises OSError if there is none."""
     wheel = importlib.util.find_spec("libucx")
     in_wheel = [str(Path(wheel.origin).with_name("lib") / _SONAME)] if wheel and wheel.origin else []
+    # The choice of modules holds for all of the process's users of UCX, so it is only made while it matters.
+    variables = _WHILE_LOADING if torch.cuda.is_initialized() else _WHILE_LOADING | _WITHOUT_GPUS
     for path in [_SONAME, *in_wheel]:
-        with contextlib.suppress(OSError), _environment_defaults(_WHILE_LOADING):
+        with contextlib.suppress(OSError), _environment_defaults(variables):
             library = Library(path, _version_of(ctypes.CDLL(path)))
             break
     else:
-        raise OSError('UCX is not installed: pip install "torch_ext[ucx]"')
+        raise OSError("UCX is not installed: pip install libucx-cu12")
     if library.version < _OLDEST_VERSION:
         raise OSError(f"UCX {spell(library.version)} is older than {spell(_OLDEST_VERSION)}")
     return library
@@ -67,6 +73,8 @@ def open_engine(ranks: int) -> tuple["UcxEngine", list[str]]:
     require_descriptors(_OWN_DESCRIPTORS + 2 * min(ranks, _LIKELY_PEERS))
     devices = os.environ.get("UCX_NET_DEVICES") or ",".join(choose_devices())
     defaults = {**_DEFAULTS, "NET_DEVICES": devices, "RNDV_THRESH": rendezvous_threshold(devices)}
+    if any(Path("/sys/class/net", device, "bridge").exists() for device in devices.split(",")):
+        defaults["TCP_BRIDGE_ENABLE"] = "y"  # UCX hides them, so that "all" does not take in Docker's.
     settings = {name: value for name, value in defaults.items() if f"UCX_{name}" not in os.environ}
     settings["MAX_EAGER_RAILS"] = "1"  # More could change the order of notices.
     try:
