@@ -14,7 +14,8 @@ inline std::exception_ptr translated(const std::exception_ptr& error) {
   try {
     if (error) std::rethrow_exception(error);
   } catch (const Failure& failure) {
-    return std::make_exception_ptr(c10::DistBackendError({__func__, __FILE__, __LINE__}, failure.what()));
+    return std::make_exception_ptr(
+        c10::DistBackendError({__func__, __FILE__, __LINE__}, failure.what() + failure.postscript));
   } catch (const Interrupted& interrupt) {
     return interrupt.raised ? interrupt.raised : error;
   } catch (const std::exception&) {

@@ -51,13 +51,33 @@ std::string tracing_hint(const Topology& topology, const std::vector<int>& trace
          " or trace on one rank inside `with torch_ext.dry_run():`.";
 }
 
-std::string race_hint(const std::vector<std::pair<int, Description>>& calls) {
-  const auto any = [&](uint8_t Description::* flag) {
-    return std::ranges::any_of(calls, [&](const auto& call) { return call.second.*flag != 0; });
+// The likeliest reason why these calls have met.
+std::string mismatch_hint(const Topology& topology, const std::vector<std::pair<int, Description>>& calls) {
+  const auto ranks_with = [&](uint8_t Description::* flag) {
+    std::vector<int> ranks;
+    for (const auto& [rank, description] : calls) {
+      if (description.*flag != 0) ranks.push_back(rank);
+    }
+    return ranks;
   };
-  if (!any(&Description::contested) || !any(&Description::from_callback)) return "";
-  return "\nA callback on the future of a message or of another group has no fixed place among this group's"
-         " collectives. Give its calls a group of their own, or wait for it before the next call.";
+  if (const auto traced = ranks_with(&Description::traced); !traced.empty()) {
+    return tracing_hint(topology, traced);
+  }
+  if (!ranks_with(&Description::raced).empty() && !ranks_with(&Description::from_callback).empty()) {
+    return "\nA callback on the future of a message or of another group has no fixed place among this group's"
+           " collectives. Give its calls a group of their own, or wait for it before the next call.";
+  }
+  if (const auto threaded = ranks_with(&Description::threaded); !threaded.empty()) {
+    return "\nSeveral threads of " + topology.spell(threaded) +
+           " use this group, and threads take turns differently on each rank. Give each thread a group of its"
+           " own, as in async_save(..., process_group=dist.new_group()).";
+  }
+  const auto elsewhere = [&](const auto& call) {
+    return call.second.model_site != calls[0].second.model_site;
+  };
+  if (std::ranges::none_of(calls, elsewhere)) return "";
+  return "\nNot all ranks were running the model from the same line. To run it on some ranks alone, as under"
+         " thop or FlopCounterMode, do that inside `with torch_ext.dry_run():`.";
 }
 
 std::string place_of(const Topology& topology, const Activity& activity) {
@@ -100,11 +120,16 @@ std::string progress_of(const Topology& topology, const RankStatus& status) {
 }  // namespace
 
 Description::Description(const Call& call, const Topology& topology)
-    : traced(call.signature.traced),
-      contested(call.signature.contested),
-      from_callback(call.signature.origin != 0 ? 1 : 0) {
+    : model_site(find_model_site != nullptr ? find_model_site() : 0),
+      traced(call.signature.traced),
+      threaded(call.signature.threaded),
+      raced(call.signature.origin.contested | call.signature.origin.overtaken),
+      from_callback(call.signature.origin.line != 0 ? 1 : 0) {
+  const Origin& origin = call.signature.origin;
   std::string words = call.signature.describe(topology) + (call.details ? call.details() : "");
-  if (from_callback != 0) words += ", in the callback at line " + std::to_string(call.signature.origin);
+  if (from_callback != 0) words += ", in the callback at line " + std::to_string(origin.line);
+  if (origin.overtakes) words += ", ahead of one that was attached earlier";
+  if (origin.overtaken) words += ", after one that was attached later";
   if (words.size() > letters.size()) words = words.substr(0, letters.size() - 3) + "...";
   words.copy(letters.data(), letters.size());
 }
@@ -114,16 +139,12 @@ std::string Description::text() const { return {letters.data(), strnlen(letters.
 Failure disagreement(const Topology& topology, uint64_t sequence,
                      const std::vector<std::pair<int, Description>>& calls) {
   Rows rows;
-  std::vector<int> traced;
-  for (const auto& [rank, description] : calls) {
-    rows.add(rank, description.text());
-    if (description.traced != 0) traced.push_back(rank);
-  }
+  for (const auto& [rank, description] : calls) rows.add(rank, description.text());
   const std::vector<int> odd = rows.minority(calls.size());
   const std::string who = odd.empty() ? "the ranks" : topology.spell(odd);
   return {Cause::kMismatch, "myext: " + who + (odd.size() == 1 ? " disagrees on " : " disagree on ") +
                                 place_of(topology, {{}, sequence}) + rows.table(topology) +
-                                tracing_hint(topology, traced) + race_hint(calls)};
+                                mismatch_hint(topology, calls)};
 }
 
 Failure wrong_receive(const Topology& topology, const Signature& sent, const Signature& expected, int tag) {

@@ -22,6 +22,9 @@ class Failure : public std::runtime_error {
   Failure(Cause cause, const std::string& message) : std::runtime_error(message), cause_(cause) {}
   Cause cause() const { return cause_; }
 
+  // What this rank adds when it raises.
+  std::string postscript;
+
  private:
   Cause cause_;
 };
@@ -38,10 +41,15 @@ struct Description {
   Description(const Call& call, const Topology& topology);
   std::string text() const;
 
+  // A hash of the lines from which this process is running a model, or 0. Set when the module is loaded.
+  static inline uint32_t (*find_model_site)() = nullptr;
+
+  uint32_t model_site = 0;
   uint8_t traced = 0;
-  uint8_t contested = 0;
+  uint8_t threaded = 0;
+  uint8_t raced = 0;
   uint8_t from_callback = 0;
-  std::array<char, 509> letters{};
+  std::array<char, 504> letters{};
 };
 
 enum class Presence : uint8_t { kHere, kDestroyed, kExited, kDied, kUnreachable };

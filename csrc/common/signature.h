@@ -6,6 +6,7 @@
 #include <string>
 
 #include "common/dtype.h"
+#include "common/origin.h"
 #include "common/topology.h"
 
 namespace myext {
@@ -46,20 +47,17 @@ struct Signature {
   uint8_t on_gpu : 1 = 0;
   uint8_t traced : 1 = 0;
   uint8_t monitored : 1 = 0;
-  // A callback that may run on any thread was still to make its calls, so their place is open.
-  uint8_t contested : 1 = 0;
-  uint8_t calls_differ : 1 = 0;  // These two are set by `merge`.
-  uint8_t origins_differ : 1 = 0;
-  int32_t root = kNoRank;  // The peer, in send and recv.
-  uint64_t count = 0;      // Elements; per rank where the ranks' pieces are equal.
-  uint64_t layout = 0;     // A hash of uneven or coalesced sizes.
+  uint8_t threaded : 1 = 0;      // Another thread has lately called the same group.
+  uint8_t calls_differ : 1 = 0;  // Set by `merge`.
+  int32_t root = kNoRank;        // The peer, in send and recv.
+  uint64_t count = 0;            // Elements; per rank where the ranks' pieces are equal.
+  uint64_t layout = 0;           // A hash of uneven or coalesced sizes.
   // Pairwise kinds: hashes of the sizes sent minus hashes of those expected. Zero over all ranks if they pair
   // up.
   uint64_t balance = 0;
   uint64_t longest_piece = 0;  // In bytes.
   double factor = 1;           // PREMUL_SUM's, which may differ by rank.
-  // The first line of the future's callback that made the call; 0 outside any.
-  uint64_t origin = 0;
+  Origin origin{};
 
   // Folds in another rank's signature, or the merged one of another host.
   void merge(const Signature& other) {
@@ -67,14 +65,12 @@ struct Signature {
                       on_gpu == other.on_gpu && root == other.root && layout == other.layout &&
                       (count == other.count || is_pairwise(kind));
     if (!same || other.calls_differ) calls_differ = 1;
-    if (origin != other.origin || other.origins_differ) origins_differ = 1;
-    if (other.contested) contested = 1;
+    origin.merge(other.origin);
     balance += other.balance;
     longest_piece = std::max(longest_piece, other.longest_piece);
   }
 
-  // Ranks may make one call from different code, unless a race may have brought those calls together.
-  bool disputed() const { return calls_differ || (origins_differ && contested); }
+  bool disputed() const { return calls_differ || origin.disputed(); }
   // Meaningful once every rank's signature is merged in.
   bool agreed() const { return !disputed() && balance == 0; }
 

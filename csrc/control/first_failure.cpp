@@ -5,7 +5,7 @@
 
 namespace myext {
 
-void FirstFailure::set_observer(std::function<void()> observer) {
+void FirstFailure::set_observer(std::function<std::string()> observer) {
   const std::scoped_lock lock(mutex_);
   observer_ = std::move(observer);
 }
@@ -18,7 +18,7 @@ Failure FirstFailure::get() {
                      std::string(shared.text.data(), std::min<size_t>(shared.length, shared.text.size())));
     known_ = true;
   }
-  if (observer_) std::exchange(observer_, nullptr)();
+  if (observer_) failure_->postscript = std::exchange(observer_, nullptr)();
   return *failure_;
 }
 

@@ -17,7 +17,8 @@ class FirstFailure {
   // `announce` tells the other hosts. Set it before the first call.
   void set_announcer(std::function<void(const Failure&)> announce) { announce_ = std::move(announce); }
   // `observer` runs once, before any thread of this rank has the failure. It must not ask for it, nor throw.
-  void set_observer(std::function<void()> observer);
+  // It returns the failure's postscript.
+  void set_observer(std::function<std::string()> observer);
 
   bool happened() const {
     return known_.load(std::memory_order_acquire) ||
@@ -45,7 +46,7 @@ class FirstFailure {
   std::function<void(const Failure&)> announce_;
   std::atomic<bool> known_{false};
   std::mutex mutex_;
-  std::function<void()> observer_;
+  std::function<std::string()> observer_;
   std::optional<Failure> failure_;
 };
 

@@ -14,15 +14,16 @@ using c10::ivalue::Future;
 using PythonFuture = std::shared_ptr<torch::jit::PythonFutureWrapper>;
 
 // A line number is alike on hosts whose paths are not.
-uint64_t origin_of(const py::function& callback) {
-  const py::object code = py::getattr(callback, "__code__", py::none());
-  return py::getattr(code, "co_firstlineno", py::int_(1)).cast<uint64_t>();
+uint16_t line_of(const py::function& callback) {
+  const py::object function = py::getattr(callback, "func", callback);  // Of a functools.partial.
+  const py::object code = py::getattr(function, "__code__", py::none());
+  return std::clamp(py::getattr(code, "co_firstlineno", py::int_(1)).cast<int>(), 1, UINT16_MAX);
 }
 
 // `run` gets the callback, with the GIL, at its place and once the future is complete. It hands it to torch's
 // own method, which then runs it at once, and deals with its streams and its errors.
 void attach(const PythonFuture& future, py::function callback, std::function<void(const py::function&)> run) {
-  const uint64_t origin = origin_of(callback);
+  const uint16_t line = line_of(callback);
   auto body = [kept = std::make_shared<torch::jit::PythonFunctionGuard>(std::move(callback)),
                run = std::move(run)] {
     const py::gil_scoped_acquire gil;
@@ -32,7 +33,7 @@ void attach(const PythonFuture& future, py::function callback, std::function<voi
   // Within a callback, the new one takes the place that that one has reached.
   if (CallbackScheduler* scheduler = CallbackScheduler::current())
     translating_errors([&] { scheduler->catch_up(); });
-  future->fut->addCallback([ordered = std::make_shared<Callback>(origin, std::move(body))](
+  future->fut->addCallback([ordered = std::make_shared<Callback>(line, std::move(body))](
                                Future&) mutable { CallbackScheduler::submit(std::move(ordered)); },
                            /*uses_future=*/false);
 }

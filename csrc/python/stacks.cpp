@@ -6,10 +6,12 @@
 #include <atomic>
 #include <csignal>
 #include <future>
+#include <sstream>
 #include <thread>
 
 #include "common/bytes.h"
 #include "common/clock.h"
+#include "common/signature.h"
 #include "os/sandbox.h"
 
 namespace myext::stacks {
@@ -67,6 +69,27 @@ std::string capture() {
   const std::string text = os::output_of_sandboxed([] { write_stacks.load()(stack_signal); }, kMiB);
   // The main thread comes last.
   return text.substr(text.size() - std::min(text.size(), 64 * kKiB));
+}
+
+// A frame reads `File "train.py", line 7 in main`, and each thread's outermost one comes last.
+uint32_t model_site() {
+  constexpr std::array kEntries{" in _wrapped_call_impl", " in _engine_run_backward",
+                                " in __torch_dispatch__"};
+  uint64_t site = 0;
+  bool outside_model = false;
+  std::istringstream frames(capture());
+  for (std::string frame; std::getline(frames, frame);) {
+    const size_t path_end = frame.rfind("\", line ");  // Paths may differ between hosts.
+    if (path_end == std::string::npos) {
+      outside_model = false;
+    } else if (std::ranges::any_of(kEntries, [&](const char* entry) { return frame.ends_with(entry); })) {
+      outside_model = true;
+      site = 1;
+    } else if (outside_model) {
+      for (const char letter : frame.substr(path_end)) site = mix(site, letter);
+    }
+  }
+  return static_cast<uint32_t>(site);
 }
 
 }  // namespace myext::stacks

@@ -40,6 +40,7 @@ py::bytes dump_flight_record(const Backend& backend, std::string path) {
 }  // namespace
 
 void define_status(py::module_& module) {
+  Description::find_model_site = stacks::model_site;
   module.def("watch", &watch_group, py::arg("backend"), py::arg("id"), py::arg("job"), py::arg("identity"),
              py::arg("stall_warning"), py::arg("flight_records"), py::arg("dump_path"),
              py::arg("dynamic_dump_path"));

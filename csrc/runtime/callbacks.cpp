@@ -5,6 +5,8 @@
 #include <mutex>
 #include <utility>
 
+#include "common/signature.h"
+
 namespace myext {
 namespace {
 
@@ -12,6 +14,15 @@ namespace {
 constexpr int kDeepestNesting = 16;
 
 std::atomic<Epoch> latest_epoch{0};
+std::atomic<uint64_t> restarts{0};
+
+// How often this thread has attached each line outside any callback. Threads race, so each has its own.
+std::map<uint16_t, uint64_t>& attached_by_this_thread() {
+  thread_local std::map<uint16_t, uint64_t> counts;
+  thread_local uint64_t seen_restarts = 0;
+  if (const uint64_t now = restarts; std::exchange(seen_restarts, now) != now) counts.clear();
+  return counts;
+}
 
 // The callbacks that exist, by the earliest place that their calls can have.
 struct LiveCallbacks {
@@ -28,9 +39,18 @@ LiveCallbacks& live_callbacks() {
 
 }  // namespace
 
-Callback::Callback(uint64_t origin, std::function<void()> body)
-    : origin_(origin), body_(std::move(body)), epoch_(++latest_epoch) {
-  if (const CallbackScheduler* scheduler = CallbackScheduler::current()) {
+Callback::Callback(uint16_t line, std::function<void()> body)
+    : origin_{line}, body_(std::move(body)), epoch_(++latest_epoch) {
+  const CallbackScheduler* const scheduler = CallbackScheduler::current();
+  if (Callback* const parent = scheduler != nullptr ? scheduler->running_.get() : nullptr) {
+    founder_ = parent->founder_;
+    origin_.path = mix(parent->origin_.path, parent->origin_.line);
+    origin_.instance = mix(parent->origin_.instance, ++parent->attached_within_[line]);
+  } else {
+    founder_ = {std::this_thread::get_id(), line, epoch_};
+    origin_.instance = ++attached_by_this_thread()[line];
+  }
+  if (scheduler != nullptr) {
     parent_group_ = scheduler->group_;
     parent_epoch_ = scheduler->place_.epoch;
     descend_from(scheduler->running_);
@@ -48,6 +68,8 @@ Callback::~Callback() {
   --live.count;
 }
 
+void Callback::restart_counts() { ++restarts; }
+
 void Callback::descend_from(const CallbackPtr& parent) {
   if (!parent) return;
   ancestors_.emplace(parent->epoch_, parent);
@@ -61,15 +83,26 @@ Provenance Provenance::here() {
   return {latest_epoch, scheduler != nullptr ? scheduler->running_ : nullptr};
 }
 
-bool Provenance::contested() const {
+Origin Provenance::origin(Founder& latest) const {
   LiveCallbacks& live = live_callbacks();
-  if (live.count == 0) return false;
-  const auto is_ordered = [&](const Callback& other) {
-    return caller && (caller.get() == &other || caller->ancestors_.contains(other.epoch_));
-  };
+  if (live.count == 0) return {};
+  Origin origin;
+  if (caller) {
+    origin = caller->origin_;
+    origin.overtaken = latest.is_like(caller->founder_) && latest.epoch > caller->founder_.epoch;
+    latest = caller->founder_;
+  }
   const std::scoped_lock lock(live.mutex);
-  return std::any_of(live.by_epoch.begin(), live.by_epoch.upper_bound(epoch),
-                     [&](const auto& entry) { return !is_ordered(*entry.second); });
+  for (const auto& [place, other] : live.by_epoch) {
+    if (place > epoch || origin.overtakes) break;
+    // What is left was attached within a callback, so it differs in its path, or is later than this founder.
+    if (origin.contested && caller->founder_.epoch == caller->epoch_ && place > caller->epoch_) break;
+    if (caller && (caller.get() == other || caller->ancestors_.contains(other->epoch_))) continue;
+    origin.contested = 1;
+    if (!caller) break;
+    origin.overtakes = other->founder_.is_like(caller->founder_) && other->founder_.epoch <= latest.epoch;
+  }
+  return origin;
 }
 
 CallbackScheduler::Frame::Frame(CallbackScheduler& scheduler, Place place, CallbackPtr callback)

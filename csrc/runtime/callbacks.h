@@ -6,6 +6,9 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <thread>
+
+#include "common/origin.h"
 
 // Gives the collectives that a future's callback calls the same place on every rank.
 //
@@ -28,14 +31,26 @@ class PendingCalls {
 class Callback;
 using CallbackPtr = std::shared_ptr<Callback>;
 
+// The callback that was attached outside any other, and within which all of its descendants were.
+struct Founder {
+  std::thread::id thread;
+  uint16_t line = 0;
+  Epoch epoch = 0;
+
+  bool is_like(const Founder& other) const { return thread == other.thread && line == other.line; }
+};
+
 // Made when the user attaches `body` to a future. It lives until the last of its calls has run.
 class Callback {
  public:
-  // `origin` identifies the code, alike on all ranks, and is not 0. `body` does not throw.
-  Callback(uint64_t origin, std::function<void()> body);
+  // `line` identifies the code, alike on all ranks, and is not 0. `body` does not throw.
+  Callback(uint16_t line, std::function<void()> body);
   ~Callback();
   Callback(const Callback&) = delete;
   Callback& operator=(const Callback&) = delete;
+
+  // Counts the attachments of each code from zero again, for ranks whose pasts may differ.
+  static void restart_counts();
 
  private:
   friend class CallbackScheduler;
@@ -43,7 +58,9 @@ class Callback {
 
   void descend_from(const CallbackPtr& parent);
 
-  const uint64_t origin_;
+  Origin origin_;
+  Founder founder_;
+  std::map<uint16_t, uint64_t> attached_within_;  // How often, by line.
   std::function<void()> body_;
   const Epoch epoch_;
   // If the callback that attached this one had a group's turn, this one has its place in that group.
@@ -61,10 +78,10 @@ struct Provenance {
 
   // Of a call that this thread makes now, without having the group's turn.
   static Provenance here();
-  uint64_t origin() const { return caller ? caller->origin_ : 0; }
   // Ask when the call is about to run. By then the callbacks that its group orders have ended, so one that
-  // has not is on a foreign future, and may come first on other ranks.
-  bool contested() const;
+  // has not is on a foreign future, and may come first on other ranks. `latest` is the group's, for this
+  // function to remember its calls by.
+  Origin origin(Founder& latest) const;
 };
 
 // Runs callbacks on this thread, in the order of their places and without deep recursion. One exists while a

@@ -34,6 +34,7 @@ std::shared_ptr<Communicator> Communicator::create(GroupResources resources, std
   communicator->router_.host().messages().set_owner(communicator);
   communicator->queue_.set_owner(communicator);
   enlist(communicator);
+  if (communicator->topology().name() == "default") Callback::restart_counts();
   return communicator;
 }
 
@@ -103,6 +104,7 @@ void Communicator::refuse_capture(const Op& op) {
 
 CompletionPtr Communicator::collective(Op&& op) {
   admit();
+  op.signature.threaded = calling_threads_.note_call() ? 1 : 0;
   if (router_.for_collective(op) == nullptr) {
     refuse_capture(op);
     choose_gpu_route(op.device);
@@ -219,8 +221,7 @@ WaitPolicy Communicator::policy(std::optional<Duration> timeout, bool on_caller)
 Outcome Communicator::execute(Op& op, const Provenance& provenance, bool on_caller,
                               const Event* inputs_ready) {
   if (failure().happened()) return {std::make_exception_ptr(failure().get()), nullptr};
-  op.signature.origin = provenance.origin();
-  op.signature.contested = provenance.contested() ? 1 : 0;
+  op.signature.origin = provenance.origin(latest_caller_);
   const uint64_t sequence = control_.progress.enter(op.signature);
   const uint64_t ticket =
       op.details ? History::kNoTicket : record(op, sequence);  // Its launch has the record.

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "common/history.h"
+#include "runtime/calling_threads.h"
 #include "runtime/queue.h"
 #include "runtime/router.h"
 #include "runtime/stall_clock.h"
@@ -109,6 +110,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::atomic<int> comparisons_{0};  // Of launched calls, and still in the queue.
   History history_;
   Demand demand_;
+  CallingThreads calling_threads_;
+  Founder latest_caller_;  // Guarded by the queue's turn.
   StallClock stall_clock_;
   // Set by `close`, for the handles that outlive it.
   const std::shared_ptr<std::optional<Failure>> final_failure_ = std::make_shared<std::optional<Failure>>();

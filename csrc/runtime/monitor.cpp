@@ -1,9 +1,11 @@
 #include "runtime/monitor.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
+
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
-#include <fstream>
 #include <system_error>
 
 namespace myext {
@@ -29,10 +31,17 @@ std::string dump_path_of(const WatchSettings& settings) {
   return dynamic != nullptr ? dynamic : settings.dump_path;
 }
 
+// For this user alone, also if the file is left over from an earlier job.
 void write_file(const std::filesystem::path& path, const std::string& content) {
+  constexpr mode_t kPrivate = S_IRUSR | S_IWUSR;
   std::filesystem::create_directories(path.parent_path());
-  std::ofstream file(path, std::ios::binary);
-  if (!(file << content << std::flush)) throw std::system_error(errno, std::generic_category(), path);
+  const int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, kPrivate);
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(descriptor < 0 ? nullptr : fdopen(descriptor, "w"),
+                                                   std::fclose);
+  const bool written =
+      file && (!std::filesystem::is_regular_file(path) || fchmod(descriptor, kPrivate) == 0) &&
+      std::fwrite(content.data(), content.size(), 1, file.get()) == 1 && std::fflush(file.get()) == 0;
+  if (!written) throw std::system_error(errno, std::generic_category(), path);
 }
 
 }  // namespace
@@ -61,7 +70,7 @@ void Monitor::add(WatchedGroup& group) {
   }
   group.mailbox().introduce(group.settings.identity);
   if (group.settings.flight_records == 0) return;
-  group.control.failure.set_observer([this, &group] { dump_after_failure(group); });
+  group.control.failure.set_observer([this, &group] { return dump_after_failure(group); });
 }
 
 void Monitor::remove(WatchedGroup& group) {
@@ -177,11 +186,13 @@ std::string Monitor::dump(const WatchedGroup& group, std::string path) {
   return path;
 }
 
-void Monitor::dump_after_failure(const WatchedGroup& group) {
+std::string Monitor::dump_after_failure(const WatchedGroup& group) {
   try {
-    dump(group);
+    const std::string folder = std::filesystem::path(dump(group)).parent_path();
+    return "\nFlight records were written. To compare the ranks' calls: torchfrtrace " + printable(folder);
   } catch (const std::exception& error) {
     print_problem("could not write the flight record", error);
+    return "";
   }
 }
 

@@ -31,7 +31,7 @@ class Monitor {
   void publish_stalls() const;
   void answer(const WatchedGroup& group);
   Json answer(const WatchedGroup& group, Mailbox::Subject subject);
-  void dump_after_failure(const WatchedGroup& group);
+  std::string dump_after_failure(const WatchedGroup& group);
   void keep_records(const WatchedGroup& group);
 
   const os::ForkDetector process_;

@@ -24,9 +24,10 @@ TEST(transfers_that_do_not_pair_up_are_a_mismatch) {
 
 TEST(calls_from_different_code_are_a_mismatch_only_if_a_race_may_have_paired_them) {
   Host(3).run([](Rank& self) {
-    Signature signature{.kind = Kind::kBarrier, .origin = self.rank == 1 ? 7U : 0U};
+    Signature signature{.kind = Kind::kBarrier};
+    signature.origin.line = self.rank == 1 ? 7 : 0;
     self.run(signature);
-    signature.contested = self.rank == 2 ? 1 : 0;
+    signature.origin.contested = self.rank == 2 ? 1 : 0;
     check_fails(Cause::kMismatch, "rank 1:     barrier, in the callback at line 7",
                 [&] { self.run(signature); });
   });

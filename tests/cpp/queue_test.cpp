@@ -60,6 +60,7 @@ class Group {
   // Only the turn guards these, which ThreadSanitizer checks.
   std::vector<int> order;
   std::vector<int> contested;
+  Founder latest;
   Queue queue;
 
  private:
@@ -84,7 +85,7 @@ class Group {
 
   void note(int label, const Provenance& provenance) {
     order.push_back(label);
-    if (provenance.contested()) contested.push_back(label);
+    if (provenance.origin(latest).contested) contested.push_back(label);
   }
 };
 

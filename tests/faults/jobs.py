@@ -60,10 +60,10 @@ def backend_of(group=None):
 
 
 def error_of(call, *arguments, **options):
-    """The message of the DistBackendError that the call must raise."""
+    """The message of the DistBackendError that the call must raise, without the flight records' folder."""
     with pytest.raises(dist.DistBackendError) as caught:
         call(*arguments, **options)
-    return str(caught.value)
+    return str(caught.value).partition("\nFlight records were written.")[0]
 
 
 def without_hosts(message):

@@ -29,7 +29,7 @@ def outcome(job, hosts, gpus, buses=None, *, without_nccl=(), hip=None, setting=
             job.check_group(group)
             return torch_ext.group_info(group).gpu_route
         except dist.DistBackendError as error:
-            return str(error)
+            return str(error).partition("\nFlight records")[0]
         finally:
             dist.destroy_process_group(group)
 
