@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import stat
 import subprocess
 import sys
 import time
@@ -15,7 +16,7 @@ from torch.distributed.flight_recorder.components.config_manager import JobConfi
 from torch.distributed.flight_recorder.components.loader import read_dump
 
 import torch_ext
-from tests.faults.jobs import LARGE, error_of, on_one_host_and_two
+from tests.faults.jobs import LARGE, error_of, fresh_store, on_one_host_and_two
 from tests.ranks import job_folder, run_placed
 from tests.status.jobs import in_the_loader, look, run_observed, status_json, waiting
 from torch_ext._backend.build import loader
@@ -131,13 +132,9 @@ def test_torchs_variables_say_how_much_is_written_and_where(tmp_path):
 
     def body(rank):
         os.environ.pop("TORCH_FR_DUMP_TEMP_FILE", None)
-        loader.load()  # Before XDG_CACHE_HOME moves the build cache.
         with pytest.raises(ValueError, match="needs a group"):
             torch_ext.dump_flight_record()
-        assert record(5000, XDG_CACHE_HOME=str(tmp_path)) == (
-            "torch/comm_lib_trace_rank_0",
-            [*range(3000, 5000)],
-        )
+        assert record(5000, **into(tmp_path)) == ("trace_0", [*range(3000, 5000)])
         assert record(10, **into(tmp_path / "new", TORCH_FR_BUFFER_SIZE=" 3")) == ("new/trace_0", [7, 8, 9])
         assert record(2, TORCH_FR_DUMP_DYNAMIC_FILE_NAME="True") == ("later", [0, 1])
         older = {"TORCH_NCCL_DEBUG_INFO_TEMP_FILE": f"{tmp_path}/old_", "TORCH_NCCL_TRACE_BUFFER_SIZE": "1"}
@@ -150,6 +147,49 @@ def test_torchs_variables_say_how_much_is_written_and_where(tmp_path):
             record(2, TORCH_FR_BUFFER_SIZE="many")
 
     run_placed(body, "a", backend=None)
+
+
+@pytest.mark.parametrize("world", ["myext", "gloo"])
+def test_each_job_gets_a_private_folder_of_its_own_which_the_error_names(world, tmp_path):
+    folders = tmp_path / "torch" / "myext"
+    old, foreign = folders / ("0" * 16), folders / "notes"
+    for folder in (old, foreign):
+        folder.mkdir(parents=True)
+        os.utime(folder, (0, 0))
+
+    def fail(rank, job):
+        dist.init_process_group(world, store=fresh_store(job), rank=rank, world_size=4)
+        pairs = [dist.new_group(pair, backend="myext") for pair in ([0, 1], [2, 3])]
+        with pytest.raises(dist.DistBackendError) as caught:
+            dist.all_reduce(torch.ones(rank), group=pairs[rank // 2])
+        dist.barrier()
+        dist.destroy_process_group()
+        return str(caught.value).splitlines()[-1]
+
+    def body(rank):
+        loader.load()  # Before XDG_CACHE_HOME moves the build cache.
+        os.environ.update(XDG_CACHE_HOME=str(tmp_path), TORCH_FR_DUMP_TEMP_FILE="")
+        return fail(rank, "first"), fail(rank, "second")
+
+    (lines,) = set(run_placed(body, "aaaa", backend=None))
+    written = set(folders.iterdir()) - {old, foreign}
+    said = "Flight records were written. To compare the ranks' calls: torchfrtrace "
+    assert len(written) == 2 and set(lines) == {f"{said}{folder}" for folder in written}
+    for folder in written:
+        modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()}
+        assert modes == {f"rank_{rank}": 0o600 for rank in range(4)}
+    assert foreign.exists() and old.exists() == (world == "gloo")
+
+
+def test_only_one_recorder_sees_a_call():
+    def body(rank):
+        groups = [dist.group.WORLD, dist.new_group(backend="cpu:myext")]
+        hooks = getattr(dist.distributed_c10d._world, "pg_flight_recorder_hooks", None)
+        return hooks if hooks is None else [group in hooks for group in groups]
+
+    if (hooked := run_placed(body, "a")[0]) is None:
+        pytest.skip("this torch attaches no recorder of its own")
+    assert hooked == [False, False]
 
 
 def test_a_record_that_is_off_or_cannot_be_written_leaves_the_error_as_it_is(tmp_path):

@@ -11,7 +11,7 @@ from torch_ext._compat.groups import members_by_group
 def dump_flight_record(path: str | os.PathLike[str] | None = None) -> Path:
     """Writes this rank's recent calls on all myext groups for ``torchfrtrace``, and returns the file.
 
-    The default path is torch's: ``TORCH_FR_DUMP_TEMP_FILE`` with the rank appended. It does not communicate.
+    By default it goes where a failure would write it. It does not communicate.
 
     >>> import pickle, tempfile, torch, torch.distributed as dist, torch_ext
     >>> _ = torch_ext.ensure_process_group()

@@ -1,6 +1,8 @@
 """A group's shared memory, opened through /proc. csrc/control/mailbox.h describes the same bytes.
 
-Never use this inside a rank: closing a descriptor of a segment drops the lock that shows a rank to be alive.
+A rank that waits in a set-up has no segment yet, and posts a `Notice` in a file of the same name.
+
+Never open either inside a rank: closing a descriptor of a segment drops the lock that shows it to be alive.
 """
 
 import contextlib
@@ -9,7 +11,7 @@ import json
 import os
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch_ext import __version__
@@ -18,6 +20,7 @@ LINK = "/memfd:myext (deleted)"
 SUBJECTS = ("counters", "waits", "stacks", "dump")
 
 _MAGIC = b"myextseg"
+_NOTICE_MAGIC = b"myextwait"
 _FORMAT = 1
 _HEADER = struct.Struct("=8sIIQQ")
 _MAILBOX = struct.Struct("=4xIII")
@@ -98,6 +101,46 @@ class Seat:
         return _lock_holder(self.mailbox.descriptor, self.local_rank) is None
 
 
+@dataclass(frozen=True)
+class Notice:
+    """A rank waits for others to come to the set-up of a group."""
+
+    identity: Identity
+    call: str
+    group_name: str
+    awaited: list[int]
+    seconds: float
+    pid: int | None = None
+    """The reader fills it in, as a `Seat` has it."""
+
+
+def open_notice() -> int:
+    descriptor = os.memfd_create("myext")
+    os.write(descriptor, _NOTICE_MAGIC)
+    fcntl.lockf(descriptor, fcntl.LOCK_EX)
+    return descriptor
+
+
+def post_notice(descriptor: int, notice: Notice) -> None:
+    os.pwrite(descriptor, json.dumps(asdict(notice)).encode(), len(_NOTICE_MAGIC))
+
+
+def notice_in(descriptor: int) -> Notice | None:
+    """None in a segment, once the wait is over, and for the moment in which a notice is written."""
+    if not _holds_notice(descriptor) or (pid := _lock_holder(descriptor, 0)) is None:
+        return None
+    text = os.pread(descriptor, os.fstat(descriptor).st_size, len(_NOTICE_MAGIC))
+    try:
+        fields, _ = json.JSONDecoder().raw_decode(text.decode())  # The end of a longer one may follow.
+        return Notice(**{**fields, "identity": Identity(**fields["identity"]), "pid": pid})
+    except (ValueError, TypeError, KeyError):
+        return None
+
+
+def _holds_notice(descriptor: int) -> bool:
+    return os.pread(descriptor, len(_NOTICE_MAGIC), 0) == _NOTICE_MAGIC
+
+
 def links_of(pid: int | str) -> Iterator[str]:
     """The paths to the segments that a process holds."""
     for name in sorted(os.listdir(f"/proc/{pid}/fd"), key=int):
@@ -120,6 +163,8 @@ def open_segment(link: str) -> int:
 
 
 def seats_in(descriptor: int) -> list[Seat]:
+    if _holds_notice(descriptor):
+        return []
     header = os.pread(descriptor, _HEADER.size, 0).ljust(_HEADER.size, b"\0")
     magic, format_, ranks, first, size = _HEADER.unpack(header)
     if magic != _MAGIC:

@@ -40,6 +40,8 @@ class GroupSpec:
     timeout: timedelta
     absence: Callable[[int], str | None]
     """Why a rank of the group will never come, if that is known: "died or exited", say."""
+    merged: bool = False
+    """The ranks come from several jobs, so `global_ranks` are of the group's own making."""
 
 
 class BootstrapChannel(contextlib.ExitStack):
@@ -58,6 +60,8 @@ class BootstrapChannel(contextlib.ExitStack):
         self._step = 0
         self.all_local = False
         """After an `all_gather`: whether all ranks reached rank 0's socket, and so can share memory."""
+        self.on_wait: Callable[[list[int], float], None] = lambda late, seconds: None
+        """Told a few times a second which ranks hold a step up, and for how long."""
         self.push(self._blame_lost_store)
 
     def all_gather(self, contribute: Callable[[], Any]) -> list[Any]:
@@ -153,3 +157,4 @@ class BootstrapChannel(contextlib.ExitStack):
                 raise self._error(f"{self._spell(gone)} {reasons[gone[0]]}")
             if waited > seconds:
                 raise self._error(f"{self._spell(late)} did not arrive within the timeout of {seconds:g} s")
+            self.on_wait(late, waited)

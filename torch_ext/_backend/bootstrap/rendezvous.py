@@ -9,6 +9,7 @@ from torch_ext._backend.bootstrap.channel import GroupSpec
 from torch_ext._backend.bootstrap.fd_channel import FdChannel
 from torch_ext._backend.bootstrap.peer import PeerChannel
 from torch_ext._backend.bootstrap.root import RootChannel
+from torch_ext._backend.bootstrap.vigil import Vigil
 
 T = TypeVar("T")
 
@@ -20,6 +21,8 @@ class Bootstrap(contextlib.ExitStack):
         super().__init__()
         self.channel: RootChannel | PeerChannel = RootChannel(spec) if spec.rank == 0 else PeerChannel(spec)
         self.enter_context(self.channel)
+        self._vigil = self.enter_context(Vigil(spec))
+        self.channel.on_wait = self._vigil.report
         self._fd_channel: FdChannel | None = None
         self._parents: list[int | None] = []  # From whom each rank gets its host's segment.
 
@@ -33,7 +36,10 @@ class Bootstrap(contextlib.ExitStack):
                 self._close_fd_channel()  # The store may need its descriptors, too.
                 raise
 
-        return self.channel.all_gather(contribute_or_close)
+        values = self.channel.all_gather(contribute_or_close)
+        self.channel.on_wait = lambda late, seconds: None  # All have come.
+        self._vigil.close()
+        return values
 
     def together(self, step: Callable[[], T]) -> T:
         """Returns what `step` returned on this rank, once it has succeeded on all."""

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from torch_ext._backend.segment import Seat
+from torch_ext._backend.segment import Seat, notice_in
 from torch_ext._cli.status import processes
 from torch_ext._cli.status.finder import Job
 from torch_ext._cli.status.model import JobStatus, Rank, Wait
@@ -34,7 +34,8 @@ def examine(jobs: Sequence[Job], dump: bool = False) -> list[JobStatus]:
     examinations = [_Examination(job, before, now) for job in jobs]
     stacks = ask([seat for each in examinations for seat in each.suspects()], ["stacks"], 1)
     dumps = ask(now, ["dump"], 10) if dump else {}
-    return [each.conclude(stacks, dumps) for each in examinations]
+    statuses = [each.conclude(stacks, dumps) for each in examinations]
+    return [status for status in statuses if status.ranks]  # A set-up may have ended meanwhile.
 
 
 class _Examination:
@@ -55,6 +56,7 @@ class _Examination:
         for reply in self._replies.values():
             for row in reply["remote"]:
                 self._add_remote(row)
+        self._add_set_ups()
 
     def suspects(self) -> list[Seat]:
         """The ranks whose stacks may explain something."""
@@ -133,6 +135,25 @@ class _Examination:
         if own and own.mailbox.descriptor == theirs.mailbox.descriptor:  # Hosts may share a name.
             return False
         return self._replies[other]["entered"].get(str(wait["group_id"]), 0) >= wait["sequence"]
+
+    def _add_set_ups(self) -> None:
+        notices = [notice for notice in map(notice_in, self._job.notices) if notice]
+        present = {(notice.identity.group, notice.identity.rank) for notice in notices}
+        waits = {}
+        for notice in notices:
+            identity, pid = notice.identity, notice.pid or None
+            awaited = [rank for rank in notice.awaited if (identity.group, rank) not in present]
+            wait = Wait(notice.call, notice.group_name, None, round(notice.seconds, 1), awaited, False, True)
+            if identity.job:  # All of the job's other ranks have come, though not all to this host.
+                waits = dict.fromkeys(set(range(identity.size)).difference(awaited), wait) | waits
+            waits[identity.rank] = wait
+            if identity.rank not in self._job.seats:
+                state = processes.state_of(pid) if pid else "alive"
+                self._ranks[identity.rank] = Rank(identity.rank, identity.host, pid, state)
+        for rank, wait in waits.items():
+            self._ranks.setdefault(rank, Rank(rank, state="alive")).waits.append(wait)
+        for rank in awaited_by(list(waits.values())) - self._ranks.keys():
+            self._ranks[rank] = Rank(rank, state="absent")
 
     def _add_hosts(self) -> None:
         for reply in self._replies.values():

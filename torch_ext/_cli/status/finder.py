@@ -2,10 +2,10 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from torch_ext._backend.segment import Seat, Unreadable, links_of, open_segment, seats_in
+from torch_ext._backend.segment import Notice, Seat, Unreadable, links_of, notice_in, open_segment, seats_in
 from torch_ext._cli.status import processes
 
 
@@ -19,6 +19,9 @@ class Job:
     """By global rank, for the ranks that can be seen from here."""
     size: int
     groups: frozenset[str]
+    notices: list[int]
+    """The descriptors in which ranks have posted that they wait in a set-up."""
+    pids: frozenset[int]
 
 
 class Finder(contextlib.ExitStack):
@@ -30,7 +33,8 @@ class Finder(contextlib.ExitStack):
         super().__init__()
         self.problems: dict[int, str] = {}
         """Why the segments of some processes cannot be read."""
-        self._segments: dict[int, list[Seat]] = {}  # By inode.
+        self._segments: dict[int, Sequence[Seat | Notice]] = {}  # By inode.
+        self._notices: dict[int, Notice] = {}  # By descriptor.
         self._groups_of: dict[int, set[str]] = {}
         self._refused: set[int] = set()
 
@@ -56,8 +60,9 @@ class Finder(contextlib.ExitStack):
         if not jobs and not self.problems:
             raise NoJob(f"pid {pid} is in no myext job, and has started none")
         # Ranks of one launcher that count as other hosts, as with MYEXT_HOST_ID, share no segment with these.
-        partial = [seat for job in jobs if len(job.seats) < job.size for seat in job.seats.values()]
-        launchers = {parent_of[seat.pid] for seat in partial if seat.pid in parent_of}
+        # Nor do those that wait in a set-up.
+        partial = [pid for job in jobs if len(job.seats) < job.size for pid in job.pids]
+        launchers = {parent_of[pid] for pid in partial if pid in parent_of}
         problems = dict(self.problems)
         self._visit(processes.children(launchers, parent_of))
         self.problems = problems
@@ -82,11 +87,13 @@ class Finder(contextlib.ExitStack):
             except (FileNotFoundError, ProcessLookupError):
                 pass
 
-    def _read(self, link: str) -> list[Seat]:
+    def _read(self, link: str) -> Sequence[Seat | Notice]:
         try:
             if (inode := os.stat(link).st_ino) not in self._segments:
                 self.callback(os.close, descriptor := open_segment(link))
-                self._segments[inode] = seats_in(descriptor)
+                if notice := notice_in(descriptor):
+                    self._notices[descriptor] = notice
+                self._segments[inode] = [notice] if notice else seats_in(descriptor)
         except FileNotFoundError:  # The group has just been destroyed.
             return []
         return self._segments[inode]
@@ -103,16 +110,24 @@ class Finder(contextlib.ExitStack):
         for seat in seats:
             if seat.pid is not None:
                 merged_into[root((seat.identity.process, seat.identity.job))] = root(seat.identity.group)
-        by_job: dict[object, list[Seat]] = {}
+        by_job: dict[object, list[Seat | Notice]] = {}
         for seat in seats:
             by_job.setdefault(root(seat.identity.group), []).append(seat)
-        jobs = [_job_from(members) for members in by_job.values()]
-        return [job for job in jobs if any(seat.pid is not None for seat in job.seats.values())]
+        return [
+            self._job_from(members)
+            for members in by_job.values()
+            if any(member.pid is not None for member in members)
+        ]
 
-
-def _job_from(members: list[Seat]) -> Job:
-    """A rank is asked in the first of its largest groups, which is likely to last the longest."""
-    members = sorted(members, key=lambda seat: (seat.pid is None, -seat.identity.size))
-    seats = {seat.identity.rank: seat for seat in reversed(members)}
-    size = max(len(seats), *(seat.identity.size for seat in members))
-    return Job(dict(sorted(seats.items())), size, frozenset(seat.identity.group for seat in members))
+    def _job_from(self, members: list[Seat | Notice]) -> Job:
+        """A rank is asked in the first of its largest groups, which is likely to last the longest."""
+        members = sorted(members, key=lambda member: (member.pid is None, -member.identity.size))
+        seats = {seat.identity.rank: seat for seat in reversed(members) if isinstance(seat, Seat)}
+        groups = frozenset(member.identity.group for member in members)
+        return Job(
+            seats=dict(sorted(seats.items())),
+            size=max(len(seats), *(member.identity.size for member in members)),
+            groups=groups,
+            notices=[where for where, notice in self._notices.items() if notice.identity.group in groups],
+            pids=frozenset(member.pid for member in members if member.pid),
+        )

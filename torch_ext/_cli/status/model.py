@@ -1,4 +1,4 @@
-"""What `status` finds. These classes are the JSON of `--json`, field by field: see docs/failures.md."""
+"""What `status` finds. These classes are the JSON of `--json`, field by field: see docs/formats.md."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -36,7 +36,7 @@ class Rank:
     host: str | None = None
     pid: int | None = None
     state: str = "unknown"
-    """A process state of `processes`, or "alive", "unresponsive", "gone" or "unknown"."""
+    """A process state of `processes`, or "alive", "unresponsive", "gone", "absent" or "unknown"."""
     waits: list[Wait] = field(default_factory=list)
     stacks: list[list[Frame]] = field(default_factory=list)
     """For each thread, the main one first, from the innermost frame outwards."""

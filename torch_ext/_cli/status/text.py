@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from torch_ext._cli.status.model import Frame, JobStatus, Rank, Wait
-from torch_ext._text import printable, spell
+from torch_ext._text import format_size, printable, spell
 
 _FRAMES_OF_BYSTANDERS = 4
 _MOST_PIDS = 8
@@ -12,6 +12,7 @@ _CONDITIONS = {
     "stopped": "stopped",
     "gone": "gone: exited or died",
     "unresponsive": "not answering: stopped, or cut off",
+    "absent": "not there yet: still starting, held up in earlier code, or never launched",
     "unknown": "out of sight",
 }
 
@@ -24,8 +25,8 @@ class _Description:
     def __init__(self, job: JobStatus) -> None:
         self._job = job
         self._host_of = {rank.rank: rank.host for rank in job.ranks}
-        remote = any(not rank.pid and rank.state != "gone" for rank in job.ranks)
-        self._spans_hosts = remote or len(set(self._host_of.values())) > 1
+        remote = any(not rank.pid and rank.state not in ("gone", "absent") for rank in job.ranks)
+        self._spans_hosts = remote or len(set(self._host_of.values()) - {None}) > 1
         self._moving = [rank for rank in job.ranks if rank.calls_per_second]
 
     def lines(self) -> Iterator[str]:
@@ -126,7 +127,7 @@ class _Description:
         first = ranks[0]
         pids = [rank.pid for rank in ranks if rank.pid]
         facts = [spell(pids, "pid")] if 0 < len(pids) <= _MOST_PIDS else []
-        if self._spans_hosts:
+        if self._spans_hosts and first.host:
             facts.append(f"on host {first.host}")
         if first.state not in (*_CONDITIONS, "alive") and self._job.state != "moving":
             facts.append(first.state)
@@ -152,8 +153,4 @@ def _calls(rate: float) -> str:
 
 
 def _bytes(rate: float) -> str:
-    for unit in ("bytes", "KiB", "MiB"):
-        if rate < 1024:
-            return f"{rate:.1f} {unit}/s"
-        rate /= 1024
-    return f"{rate:.1f} GiB/s"
+    return f"{format_size(round(rate))}/s"
