@@ -3,6 +3,8 @@
 They are imported inside the ranks, so that collecting this file does not need them.
 """
 
+import importlib
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -135,5 +137,18 @@ def test_lightning_ddp_strategy(tmp_path):
         trainer.fit(task, DataLoader(rows, ROWS // RANKS, sampler=sampler))
         assert trainer.callback_metrics["rank"] == (RANKS - 1) / 2
         return weights_of(task)
+
+    assert_all_match(run_framework(body), train(make_model()))
+
+
+@pytest.mark.parametrize("imported", ["before", "after"])
+def test_ignites_auto_model(imported):
+    def body(rank):
+        if imported == "before":
+            importlib.import_module("ignite.distributed")
+        torch_ext.ensure_process_group()
+        model = importlib.import_module("ignite.distributed").auto_model(make_model())
+        train(model, rank, RANKS)
+        return weights_of(model.module)
 
     assert_all_match(run_framework(body), train(make_model()))

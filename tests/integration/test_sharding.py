@@ -89,6 +89,23 @@ def test_fsdp1_loads_a_sharded_state_dict():
     assert_ranks_learn(train(make_model()), body, 3)
 
 
+def test_fsdp1_loads_a_sharded_state_dict_on_a_rank_that_holds_no_shard():
+    def body(rank):
+        saved, fresh = (torch.nn.Linear(2, 1) for _ in "ab")  # One row, for three ranks.
+        torch.nn.init.constant_(saved.weight, 3)
+        saved, fresh = (
+            FullyShardedDataParallel(each, device_id=torch.device("cpu")) for each in (saved, fresh)
+        )
+        for model in (saved, fresh):
+            FullyShardedDataParallel.set_state_dict_type(model, StateDictType.SHARDED_STATE_DICT)
+        fresh.load_state_dict(state := saved.state_dict())
+        assert state["weight"].to(torch.float64).device.type == "cpu"
+        with FullyShardedDataParallel.summon_full_params(fresh):
+            return fresh.weight.tolist(), len(state["weight"].local_shards())
+
+    assert run_ranks(body, 3) == [([[3, 3]], shards) for shards in (1, 0, 0)]
+
+
 def test_tensor_parallelism():
     assert_ranks_learn(train(make_model()), lambda rank: train(split_layers(make_model(), whole_world())), 2)
 

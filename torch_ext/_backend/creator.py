@@ -22,6 +22,7 @@ from torch_ext._backend import torch_options as backends
 from torch_ext._backend.bootstrap.channel import BootstrapChannel, GroupSpec
 from torch_ext._backend.bootstrap.rendezvous import Bootstrap
 from torch_ext._backend.build import loader
+from torch_ext._backend.by_name import make_name_known
 from torch_ext._backend.cores import cpu_quota, usable_cores
 from torch_ext._backend.device import DeviceApi
 from torch_ext._backend.inspection import find_backend
@@ -83,10 +84,10 @@ def create_group(
 
 def merge_groups(store: dist.Store, name: str, rank: int, size: int, timeout: timedelta) -> "Backend":
     """The ranks come from several jobs, so no global rank names them."""
-    return _create(GroupSpec(store, name, rank, range(size), timeout, lambda rank: None), None, merged=True)
+    return _create(GroupSpec(store, name, rank, range(size), timeout, lambda rank: None, merged=True), None)
 
 
-def _create(spec: GroupSpec, nccl_options: Any, merged: bool = False) -> "Backend":
+def _create(spec: GroupSpec, nccl_options: Any) -> "Backend":
     with Bootstrap(spec) as bootstrap:
         peers = [_PeerInfo(**fields) for fields in bootstrap.all_gather(lambda: vars(_describe_self()))]
         bootstrap.channel.raise_any(_differing_settings(peers, spec.global_ranks))
@@ -103,7 +104,7 @@ def _create(spec: GroupSpec, nccl_options: Any, merged: bool = False) -> "Backen
         backend = _assemble(bootstrap.channel, control, engine, peers, host_of, nccl_options)
         backend._enrol(peers[0].token, lifelines)
         del control, engine  # The backend alone decides when the peers see it leave.
-        monitor.watch(backend, spec, peers[0].token, host_names[host_of[spec.rank]], merged)
+        monitor.watch(backend, spec, peers[0].token, host_names[host_of[spec.rank]])
         bootstrap.channel.finish()
     _extend_torch()
     wind_down_at_exit(os.getpid())
@@ -181,6 +182,7 @@ def _extend_torch() -> None:
     """Once, and only in a program that has a group of ours."""
     loader.load().order_callbacks_of(torch._C.Future)
     copyreg.pickle(dist.ProcessGroup, _refuse_pickling)
+    make_name_known()
     try:
         importlib.import_module("torch_ext").enable_tracing()
     except Exception:  # The backend needs none of it.

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from torch_ext._compat.imports import when_imported
 from torch_ext._compat.patch import Patch, in_force
-from torch_ext._graphs.imports import when_imported
 
 _lock = threading.RLock()
 _loaded: set[str] = set()

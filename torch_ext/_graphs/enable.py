@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.library import Library
 
+from torch_ext._compat.imports import when_imported
 from torch_ext._graphs import adapters, library
 from torch_ext._graphs.calls.forms import COLLECTIVE_FUNCTIONS, FORM_OF_OP
-from torch_ext._graphs.imports import when_imported
 
 _PROXY_TENSOR = "torch.fx.experimental.proxy_tensor"
 # A registration lasts as long as its Library.

@@ -14,6 +14,7 @@ from torch.fx.experimental import proxy_tensor
 
 from torch_ext._compat.dispatch import mode_stack, tree_leaves
 from torch_ext._compat.functional import FUNCTIONAL_OPS
+from torch_ext._compat.imports import when_imported
 from torch_ext._compat.modes import PretendingMode, is_faking, modes_lifted, modes_replaced
 from torch_ext._graphs import adapters
 from torch_ext._graphs.calls.call import Call
@@ -23,7 +24,6 @@ from torch_ext._graphs.fx import reader
 from torch_ext._graphs.fx.group_names import make_portable
 from torch_ext._graphs.fx.ops import OPS
 from torch_ext._graphs.fx.recorder import Recorder
-from torch_ext._graphs.imports import when_imported
 
 _DEPEND_ON_PEERS = FUNCTIONAL_OPS | {OPS.start.default, OPS.write_.default}
 

@@ -17,9 +17,9 @@ from torch_ext._compat import functional
 from torch_ext._compat.dispatch import OpOverload, schema_of, short_name, tree_leaves, tree_map_only
 from torch_ext._compat.functional import FUNCTIONAL_OPS
 from torch_ext._compat.groups import default_group, group_named
+from torch_ext._compat.imports import when_imported
 from torch_ext._compat.patch import Patch
 from torch_ext._graphs.calls.call import factor_as_tensor
-from torch_ext._graphs.imports import when_imported
 from torch_ext._graphs.jit import graph, kernels
 from torch_ext._graphs.jit.callers import is_counting
 from torch_ext._graphs.jit.nn_functional import NN_FUNCTIONAL, NN_FUNCTIONS
