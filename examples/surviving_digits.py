@@ -47,31 +47,20 @@ class Training:
         self.optimizer.step()
         self.steps_done += 1
 
-    def level(self) -> None:
-        """The last all_reduce may have succeeded on some ranks only, which are then one step ahead."""
-        steps = [0] * dist.get_world_size()
-        dist.all_gather_object(steps, self.steps_done)
-        if min(steps) < max(steps):
-            # Into copies, since a failed broadcast would leave the weights half written.
-            state = [self.module.state_dict(), self.optimizer.state_dict()]
-            dist.broadcast_object_list(state, src=steps.index(max(steps)))
-            self.module.load_state_dict(state[0])
-            self.optimizer.load_state_dict(state[1])
-            self.steps_done = max(steps)
-
     def run(self, steps: int, fatal_step: int | None = None) -> None:
         while True:
             try:
-                self.level()
+                # The last all_reduce may have succeeded on some ranks only, which are then one step ahead.
+                self.steps_done = torch_ext.catch_up(self.steps_done, self.module, self.optimizer)
                 model = DistributedDataParallel(self.module, init_sync=False)
                 while self.steps_done < steps:
                     if self.steps_done == fatal_step:
                         os.kill(os.getpid(), signal.SIGKILL)
                     self.step(model)
-                dist.barrier()  # Nobody leaves while another may still need to be brought level.
+                dist.barrier()  # Nobody leaves while another may still need to catch up.
                 return
             except RuntimeError:
-                if not torch_ext.group_info().failed_ranks:
+                if not torch_ext.group_info().lost_ranks:
                     raise
                 members = torch_ext.shrink()
                 if dist.get_rank() == 0:

@@ -13,7 +13,8 @@ if TYPE_CHECKING:  # The redundant aliases mark these as public.
     from torch_ext._backend.register import register as register
     from torch_ext._backend.subgroups import HierarchicalModelAverager as HierarchicalModelAverager
     from torch_ext._backend.subgroups import new_subgroups as new_subgroups
-    from torch_ext._backend.survival.world import shrink as shrink
+    from torch_ext._backend.survival.catch_up import catch_up as catch_up
+    from torch_ext._backend.survival.shrink import shrink as shrink
     from torch_ext._costs.analyze.analyzer import analyze as analyze
     from torch_ext._costs.analyze.report import Report as Report
     from torch_ext._costs.plan.planner import plan as plan
@@ -31,6 +32,7 @@ _MODULE_OF = {
     "Plan": "_costs.plan.result",
     "Report": "_costs.analyze.report",
     "analyze": "_costs.analyze.analyzer",
+    "catch_up": "_backend.survival.catch_up",
     "dry_run": "_costs.pretend.dry_run",
     "dump_flight_record": "_backend.flight_recorder",
     "enable_tracing": "_graphs.enable",
@@ -39,7 +41,7 @@ _MODULE_OF = {
     "new_subgroups": "_backend.subgroups",
     "plan": "_costs.plan.planner",
     "register": "_backend.register",
-    "shrink": "_backend.survival.world",
+    "shrink": "_backend.survival.shrink",
     "trace_options": "_graphs.jit.options",
 }
 __all__ = sorted(_MODULE_OF)

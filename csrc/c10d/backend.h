@@ -42,6 +42,7 @@ class Backend final : public c10d::Backend {
   struct Membership {
     std::string token;                   // No other group has the same.
     std::vector<std::string> lifelines;  // By rank, or none.
+    std::string store_file;              // The absolute path of its FileStore, if it has one.
   };
   Membership& membership() { return membership_; }
   const c10::intrusive_ptr<c10d::Backend::Options>& nccl_options() const { return nccl_options_; }

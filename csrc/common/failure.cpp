@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <iterator>
 #include <sstream>
 
 namespace myext {
@@ -107,6 +108,27 @@ const char* fate_of(Presence presence) {
   }
 }
 
+std::vector<LostRank> late(const Topology& topology, const std::vector<int>& ranks) {
+  std::vector<LostRank> lost(ranks.size());
+  std::ranges::transform(ranks, lost.begin(),
+                         [&](int rank) { return lost_rank(topology, rank, Presence::kHere); });
+  return lost;
+}
+
+// If nobody is missing, the others have finished without this rank.
+std::vector<LostRank> lost_at_timeout(const Topology& topology, const RankStatuses& missing) {
+  if (missing.empty()) return late(topology, {topology.rank()});
+  std::vector<LostRank> lost;
+  for (const auto& [rank, status] : missing) {
+    if (status.presence == Presence::kUnreachable && status.silent != 0) {
+      std::ranges::copy(late(topology, topology.members(topology.host_of(rank))), std::back_inserter(lost));
+    } else {
+      lost.push_back(lost_rank(topology, rank, status.presence));
+    }
+  }
+  return lost;
+}
+
 std::string progress_of(const Topology& topology, const RankStatus& status) {
   if (status.presence == Presence::kUnreachable) return fate_of(status.presence);
   const Kind kind = status.last.kind;
@@ -136,6 +158,15 @@ Description::Description(const Call& call, const Topology& topology)
 
 std::string Description::text() const { return {letters.data(), strnlen(letters.data(), letters.size())}; }
 
+LostRank lost_rank(const Topology& topology, int rank, Presence presence) {
+  using enum Presence;
+  const Fate fate = presence == kDied        ? Fate::kDied
+                    : presence == kExited    ? Fate::kExited
+                    : presence == kDestroyed ? Fate::kDestroyed
+                                             : Fate::kLate;
+  return {topology.global_ranks()[rank], fate};
+}
+
 Failure disagreement(const Topology& topology, uint64_t sequence,
                      const std::vector<std::pair<int, Description>>& calls) {
   Rows rows;
@@ -157,9 +188,10 @@ Failure wrong_receive(const Topology& topology, const Signature& sent, const Sig
 }
 
 Failure departure(const Topology& topology, const Activity& activity, int rank, const RankStatus& status) {
-  return {Cause::kPeerGone, "myext: " + topology.spell(rank) + on_host(topology, rank) + " " +
-                                fate_of(status.presence) + ", and is needed for " +
-                                place_of(topology, activity) + waiting_line(topology, activity)};
+  return {Cause::kPeerGone,
+          "myext: " + topology.spell(rank) + on_host(topology, rank) + " " + fate_of(status.presence) +
+              ", and is needed for " + place_of(topology, activity) + waiting_line(topology, activity),
+          {lost_rank(topology, rank, status.presence)}};
 }
 
 Failure timeout(const Topology& topology, const Activity& activity, Duration limit,
@@ -183,12 +215,20 @@ Failure timeout(const Topology& topology, const Activity& activity, Duration lim
     text << "\nR" << topology.spell(topology.rank()).substr(1) << " timed out in monitoredBarrier. R"
          << topology.spell(ranks).substr(1) << " failed to pass monitoredBarrier.";
   }
-  return {Cause::kTimeout, text.str()};
+  return {Cause::kTimeout, text.str(), lost_at_timeout(topology, missing)};
 }
 
 Failure still_pending(const Failure& timeout) {
   return {Cause::kTimeout,
           std::string(timeout.what()) + "\nThe call is still pending, and may be waited for again."};
+}
+
+Failure left_behind(const Topology& topology, Duration pause, const std::vector<int>& stopped) {
+  return {Cause::kTimeout,
+          "myext: " + topology.spell(topology.rank()) + on_host(topology, topology.rank()) +
+              " was stopped for " + std::to_string(std::chrono::round<std::chrono::seconds>(pause).count()) +
+              " s, and other hosts have hung up on it in " + topology.title(),
+          late(topology, stopped)};
 }
 
 Failure destroyed() { return {Cause::kAborted, "myext: the process group has been destroyed"}; }
@@ -198,8 +238,10 @@ Failure interruption(const Topology& topology, Kind kind) {
 }
 
 Failure abandonment(const Topology& topology, const std::string& what, const std::string& details) {
-  return {Cause::kAborted, "myext: " + topology.spell(topology.rank()) + " " + what + " in " +
-                               topology.title() + (details.empty() ? "" : ": " + details)};
+  return {Cause::kAborted,
+          "myext: " + topology.spell(topology.rank()) + " " + what + " in " + topology.title() +
+              (details.empty() ? "" : ": " + details),
+          {{topology.global_ranks()[topology.rank()], Fate::kGaveUp}}};
 }
 
 }  // namespace myext

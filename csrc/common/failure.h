@@ -1,8 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <exception>
+#include <memory>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -16,17 +19,33 @@ namespace myext {
 
 enum class Cause : uint8_t { kMismatch, kPeerGone, kTimeout, kAborted };
 
+// Why a failed group lacks a rank. One that is late may be slow, stopped or cut off. One that gave up lives.
+enum class Fate : uint8_t { kDied, kExited, kDestroyed, kLate, kGaveUp, kShrinking };
+
+// It crosses shared memory and the network.
+struct LostRank {
+  int32_t global_rank;
+  Fate fate;
+};
+inline constexpr size_t kMaxLostRanks = 1024;  // A failure that travels names no more.
+
 // Why a group can no longer be used. The first line of the message is the cause.
 class Failure : public std::runtime_error {
  public:
-  Failure(Cause cause, const std::string& message) : std::runtime_error(message), cause_(cause) {}
+  Failure(Cause cause, const std::string& message, std::vector<LostRank> lost = {})
+      : std::runtime_error(message),
+        cause_(cause),
+        lost_(std::make_shared<const std::vector<LostRank>>(std::move(lost))) {}
   Cause cause() const { return cause_; }
+  // None after a mismatch.
+  std::span<const LostRank> lost() const { return {lost_->data(), std::min(lost_->size(), kMaxLostRanks)}; }
 
   // What this rank adds when it raises.
   std::string postscript;
 
  private:
   Cause cause_;
+  std::shared_ptr<const std::vector<LostRank>> lost_;  // Copying an exception must not throw.
 };
 
 // Ends a wait after Ctrl-C, or whatever else a signal handler raises.
@@ -73,7 +92,8 @@ struct Stall {
 // How far a rank has come. Collectives are numbered from 1.
 struct RankStatus {
   Presence presence = Presence::kHere;
-  uint8_t silent = 0;  // Its monitor has not run for a while, as in a process that is stopped.
+  uint8_t silent = 0;   // Its monitor has not run for a while, as in a process that is stopped.
+  uint8_t resumed = 0;  // It has just come back from a long stop.
   uint64_t entered = 0;
   uint64_t finished = 0;
   uint64_t delegated = 0;  // Collectives handed to NCCL, which are counted apart.
@@ -91,6 +111,9 @@ struct Activity {
 
 using RankStatuses = std::vector<std::pair<int, RankStatus>>;
 
+// A rank that is not gone counts as late.
+LostRank lost_rank(const Topology& topology, int rank, Presence presence);
+
 Failure disagreement(const Topology& topology, uint64_t sequence,
                      const std::vector<std::pair<int, Description>>& calls);
 Failure wrong_receive(const Topology& topology, const Signature& sent, const Signature& expected, int tag);
@@ -100,6 +123,9 @@ Failure timeout(const Topology& topology, const Activity& activity, Duration lim
                 const RankStatuses& missing);
 // The end of a wait whose own timeout has passed. It does not fail the group.
 Failure still_pending(const Failure& timeout);
+// This process has not run for `pause`, and finds that other hosts have hung up meanwhile. `stopped` are all
+// such ranks on this host.
+Failure left_behind(const Topology& topology, Duration pause, const std::vector<int>& stopped);
 Failure destroyed();
 Failure interruption(const Topology& topology, Kind kind);
 // This rank gave up on the group: `what` is a predicate such as "called abort".

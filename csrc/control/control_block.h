@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <utility>
 
@@ -19,6 +20,7 @@ struct ControlBlock {
   const Topology topology;
   const std::shared_ptr<const os::Segment> segment;
   const Layout layout{segment->data(), topology.local_size()};
+  std::atomic<Duration> timeout{Duration::max()};  // The group's.
   FirstFailure failure{layout};
   Progress progress{layout.rank(topology.local_rank()).status};
   Liveness liveness{topology, *segment, layout};

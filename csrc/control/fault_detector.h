@@ -17,8 +17,9 @@ class FaultDetector {
   FaultDetector(const Topology& topology, const Progress& progress, const Liveness& liveness,
                 FirstFailure& failure)
       : topology_(topology), progress_(progress), liveness_(liveness), failure_(failure) {}
-  // `survey` asks the other hosts how far their ranks have come; a silent host appears as its unreachable
-  // leader. Set it before the first call.
+  // `survey` asks the other hosts how far their ranks have come; a host whose leader does not answer appears
+  // as that unreachable rank, which is `silent` if no other rank there answers either. Set it before the
+  // first call.
   void set_remote_survey(std::function<RankStatuses()> survey) { remote_survey_ = std::move(survey); }
 
   // Throws if a rank left before finishing the current collective. One that left afterwards harms nobody.

@@ -14,8 +14,10 @@ Failure FirstFailure::get() {
   const std::scoped_lock lock(mutex_);
   if (!failure_) {
     const FailureRecord& shared = layout_.host().failure;
+    const auto lost = std::span(shared.lost).first(std::min<size_t>(shared.lost_count, kMaxLostRanks));
     failure_.emplace(shared.cause,
-                     std::string(shared.text.data(), std::min<size_t>(shared.length, shared.text.size())));
+                     std::string(shared.text.data(), std::min<size_t>(shared.length, shared.text.size())),
+                     std::vector(lost.begin(), lost.end()));
     known_ = true;
   }
   if (observer_) failure_->postscript = std::exchange(observer_, nullptr)();
@@ -35,6 +37,8 @@ bool FirstFailure::publish(const Failure& failure) {
   const bool first = shared.state.compare_exchange_strong(empty, FailureRecord::kClaimed);
   if (first) {
     shared.cause = failure.cause();
+    shared.lost_count = failure.lost().size();
+    std::ranges::copy(failure.lost(), shared.lost.begin());
     shared.length = std::string_view(failure.what()).copy(shared.text.data(), shared.text.size());
     shared.state = FailureRecord::kWritten;
   } else {

@@ -22,7 +22,9 @@ struct FailureRecord {
   enum State : uint8_t { kEmpty, kClaimed, kWritten };
   std::atomic<State> state;
   Cause cause;
+  uint16_t lost_count;
   uint32_t length;
+  std::array<LostRank, kMaxLostRanks> lost;
   std::array<char, 16 * kKiB> text;
 };
 
@@ -83,6 +85,7 @@ struct alignas(kApart) Status {
   SharedWords<Signature> last;
   alignas(kApart) std::atomic<Clock::time_point> heartbeat;  // These two are the monitor's.
   SharedWords<Stall> stall;
+  std::atomic<Clock::time_point> resumed_at;
 };
 
 // All but the bell is written by its rank alone.

@@ -1,5 +1,7 @@
 #include "control/liveness.h"
 
+#include <unistd.h>
+
 #include "control/progress.h"
 
 namespace myext {
@@ -13,7 +15,11 @@ void Liveness::leave() {
   auto here = Presence::kHere;
   own_status().intent.compare_exchange_strong(here, Presence::kDestroyed);
   segment_.unlock(topology_.local_rank());
+  const std::scoped_lock lock(mutex_);
+  lifeline_.reset();
 }
+
+Liveness::Lifeline::~Lifeline() { close(descriptor_); }
 
 RankStatus Liveness::status(int rank) const {
   if (!topology_.is_local(rank)) {

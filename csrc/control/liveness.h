@@ -2,11 +2,13 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 
 #include "common/failure.h"
 #include "common/topology.h"
 #include "control/layout.h"
 #include "os/segment.h"
+#include "os/sockets.h"
 
 namespace myext {
 
@@ -18,6 +20,10 @@ class Liveness {
 
   // Says how to read this rank's disappearance from now on.
   void declare(Presence intent) { own_status().intent = intent; }
+  // Takes over a listening socket, by which other hosts see what the lock shows on this one.
+  void hold_lifeline(int descriptor, std::string address) {
+    lifeline_.emplace(descriptor, std::move(address));
+  }
   void leave();
 
   // For a rank on another host this is what was last heard of it.
@@ -26,6 +32,18 @@ class Liveness {
   RankStatuses remote_departures() const;
 
  private:
+  class Lifeline {
+   public:
+    Lifeline(int descriptor, std::string address) : descriptor_(descriptor), guard_({std::move(address)}) {}
+    ~Lifeline();
+    Lifeline(const Lifeline&) = delete;
+    Lifeline& operator=(const Lifeline&) = delete;
+
+   private:
+    const int descriptor_;
+    const os::ClosedOnFork guard_;
+  };
+
   Status& own_status() const { return layout_.rank(topology_.local_rank()).status; }
 
   const Topology& topology_;
@@ -33,6 +51,7 @@ class Liveness {
   const Layout layout_;
   mutable std::mutex mutex_;
   std::map<int, RankStatus> remote_departures_;
+  std::optional<Lifeline> lifeline_;
 };
 
 }  // namespace myext

@@ -36,6 +36,8 @@ class Progress {
     status_.heartbeat = Clock::now();
   }
 
+  void note_resumed() { status_.resumed_at = Clock::now(); }
+
   uint64_t finished() const { return status_.finished; }
   uint64_t sequence() const { return status_.entered.load(std::memory_order_relaxed); }
   uint64_t delegated() const { return status_.delegated; }
@@ -53,9 +55,12 @@ class Progress {
   // What any local rank has published.
   static RankStatus read(const Status& status, Presence presence) {
     constexpr Duration kLongestSilence = 1s;
+    constexpr Duration kJustNow = 3s;
     const Clock::time_point heartbeat = status.heartbeat;
+    const Clock::time_point resumed_at = status.resumed_at;
     return {.presence = presence,
             .silent = heartbeat != Clock::time_point() && since(heartbeat) > kLongestSilence,
+            .resumed = resumed_at != Clock::time_point() && since(resumed_at) < kJustNow,
             .entered = status.entered,
             .finished = status.finished,
             .delegated = status.delegated,

@@ -68,7 +68,8 @@ class Python final : public Interpreter {
       const std::string& token, const std::vector<int64_t>& excluded, int flags,
       const c10::intrusive_ptr<c10d::Backend::Options>& options) override {
     const py::gil_scoped_acquire gil;
-    const py::object shrink = py::module_::import("torch_ext._backend.survival.exclusion").attr("shrink_backend");
+    const py::object shrink =
+        py::module_::import("torch_ext._backend.survival.shrink_group").attr("shrink_backend");
     return shrink(token, excluded, flags, options).cast<c10::intrusive_ptr<c10d::Backend>>();
   }
 

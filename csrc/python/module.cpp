@@ -162,7 +162,7 @@ void define(py::module_& module) {
       .def("deregister_mem_pool", forward_to_nccl("deregister_mem_pool"))
       .def("get_error", [](Backend& backend) { return backend.getError(); });
 
-  define_survival(py::reinterpret_borrow<BackendClass>(module.attr("Backend")));
+  define_survival(module, py::reinterpret_borrow<BackendClass>(module.attr("Backend")));
 
   py::class_<NullBackend, c10d::Backend, c10::intrusive_ptr<NullBackend>>(module, "NullBackend")
       .def(py::init<int, int>());

@@ -8,7 +8,7 @@ namespace myext {
 
 using BackendClass = py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>;
 
-// Adds the methods that finding the dead and shrinking need.
-void define_survival(BackendClass backend_class);
+// Adds what finding the dead and shrinking need.
+void define_survival(py::module_& module, BackendClass backend_class);
 
 }  // namespace myext

@@ -44,9 +44,10 @@ Communicator::Communicator(GroupResources resources, std::string gpu_route, Dura
       load_(resources.load),
       checks_(resources.checks),
       interrupts_(interrupts),
-      timeout_(timeout),
       router_(std::move(resources), std::move(gpu_route), timeout_),
-      polls_(router_.host().polls()) {}
+      polls_(router_.host().polls()) {
+  timeout_ = timeout;
+}
 
 void Communicator::set_timeout(Duration timeout) {
   timeout_ = timeout;

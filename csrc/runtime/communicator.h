@@ -106,7 +106,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   const HostLoad load_;
   const Checks checks_;
   const InterruptChecks interrupts_;
-  std::atomic<Duration> timeout_;
+  std::atomic<Duration>& timeout_ = control_.timeout;
   std::atomic<int> comparisons_{0};  // Of launched calls, and still in the queue.
   History history_;
   Demand demand_;

@@ -14,33 +14,19 @@ import torch_ext
 from tests.faults.jobs import await_marks, error_of, fresh_store, mark
 from tests.hosts.namespaces import linked_namespaces
 from tests.ranks import run_placed
-from tests.survival.tools import check_members, kill_self, lose, shrink_until
+from tests.survival.tools import check_members, interrupt, kill_self, lose, shrink_until
 from torch_ext._backend import creator
 from torch_ext._backend.bootstrap.channel import BootstrapChannel
-from torch_ext._backend.survival.agreement import one_side_of_a_cut
-from torch_ext._backend.survival.roll_call import Answer, RollCall
-from torch_ext._backend.survival.stores import FolderStore, Registers
-
-
-def interrupt(owner, name, call, action):
-    """Runs `action` in place of the start of the method's `call`th call from now."""
-    original, calls = getattr(owner, name), itertools.count(1)
-
-    def interrupted(*arguments, **options):
-        if next(calls) == call:
-            action()
-        return original(*arguments, **options)
-
-    setattr(owner, name, interrupted)
-
+from torch_ext._backend.liveness.stores import FolderStore, Registers, file_of, lasting_store
+from torch_ext._backend.survival.voting import GONE, LATE, Refused, Round, Vote, next_members
 
 POINTS = {
-    "before its answer": (RollCall, "answer", 1),
-    "after its answer": (RollCall, "complete", 1),
+    "before its first vote": (Round, "cast", 1),
+    "after its first vote": (Round, "collect", 1),
     "in the set-up": (BootstrapChannel, "all_gather", 2),
     "with the group connected": (creator, "_assemble", 1),
-    "before its vote": (RollCall, "answer", 2),
-    "after its vote": (RollCall, "complete", 2),
+    "before its vote": (Round, "cast", 2),
+    "after its vote": (Round, "collect", 2),
 }
 
 
@@ -104,8 +90,32 @@ def test_only_the_larger_side_of_a_cut_goes_on_although_both_reach_the_store():
     ],
 )
 def test_the_side_that_goes_on_is_connected(unreachable, side):
-    answers = {rank: Answer(False, 1, [], others) for rank, others in enumerate(unreachable)}
-    assert list(one_side_of_a_cut(answers)) == side
+    votes = {rank: Vote(min_ranks=1, unreachable=others) for rank, others in enumerate(unreachable)}
+    assert next_members(votes, len(votes), str) == side
+
+
+@pytest.mark.parametrize(
+    ("entries", "verdict"),
+    [
+        ([Vote(), GONE, GONE, GONE], [0]),
+        ([Vote(), LATE, GONE, GONE], [0]),
+        ([LATE, LATE, Vote(), Vote()], [2, 3]),
+        ([Vote(), LATE, LATE, GONE], "may be alive"),
+        ([Vote(unreachable=[1, 2]), Vote(unreachable=[2]), Vote()], "may be alive"),
+        ([Vote(min_ranks=1), LATE, LATE], [0]),
+        ([Vote(min_ranks=1), Vote(), LATE, LATE, LATE], "may be alive"),
+        ([Vote(min_ranks=3), Vote(), GONE], "min_ranks is 3"),
+        ([Vote(given_up_on=True), Vote(), GONE], [0, 1]),
+        ([Vote(given_up_on=True), Vote(given_up_on=True)], [0, 1]),
+        ([Vote(given_up_on=True, min_ranks=1), GONE], "have given up on"),
+    ],
+)
+def test_who_may_drop_whom(entries, verdict):
+    if isinstance(verdict, str):
+        with pytest.raises(Refused, match=verdict):
+            next_members(dict(enumerate(entries)), len(entries), str)
+    else:
+        assert next_members(dict(enumerate(entries)), len(entries), str) == verdict
 
 
 def test_an_earlier_job_on_the_same_store_leaves_no_trace():
@@ -122,21 +132,24 @@ def test_an_earlier_job_on_the_same_store_leaves_no_trace():
 
 
 @pytest.mark.parametrize("kind", ["hash", "file"])
-def test_all_read_the_same_roll_call_however_wrong_their_suspicions(kind, tmp_path):
+def test_all_read_the_same_round_however_wrong_their_suspicions(kind, tmp_path):
     store = dist.HashStore() if kind == "hash" else dist.FileStore(str(tmp_path / "store"), -1)
     ranks, outcomes = range(6), set()
 
     def take_part(seed, rank, start):
         draw = random.Random(f"{seed} {rank}")
-        roll = RollCall(Registers(store, f"job {seed}", seconds=60), 0, ranks)
+        votes = Round(Registers(lasting_store(store, file_of(store)), f"job {seed}", seconds=60), 0)
         start.wait()
         time.sleep(draw.uniform(0, 0.003))
-        while rank == seed % len(ranks) and not roll.is_unready(rank):  # This one surely comes too late.
+        while rank == seed % len(ranks) and not votes.has_given_up(rank):  # This one surely comes too late.
             time.sleep(0.001)
-        accepted = roll.answer(rank, Answer(False, 1, [], []))
-        present = roll.complete(rank, 60, lambda awaited: {draw.choice(awaited)}, lambda _: None)
-        assert accepted == (rank in present)
-        return tuple(present)
+        accepted = votes.cast(rank, Vote())
+        votes.collect(
+            ranks, 60, lambda awaited, _: {draw.choice(awaited): draw.random() < 0.5}, lambda _: None
+        )
+        entries = votes.read(ranks)
+        assert accepted == isinstance(entries[rank], Vote)
+        return str(entries)
 
     with ThreadPoolExecutor(len(ranks)) as pool:
         for seed in range(20):
@@ -147,7 +160,7 @@ def test_all_read_the_same_roll_call_however_wrong_their_suspicions(kind, tmp_pa
 
 
 def test_a_folder_store_keeps_the_first_value_and_times_out(tmp_path):
-    folder = FolderStore(tmp_path / "keys")
+    folder = FolderStore(str(tmp_path / "keys"))
     store = dist.PrefixStore("a/b", folder)
     assert [store.compare_set("key", "", value) for value in ("first", "second")] == [b"first"] * 2
     store.set("key", "third")
@@ -155,4 +168,4 @@ def test_a_folder_store_keeps_the_first_value_and_times_out(tmp_path):
     assert not store.check(["key", "other"])
     with pytest.raises(dist.DistStoreError, match="did not appear"):
         store.wait(["other"], timedelta(milliseconds=10))
-    assert len(list((tmp_path / "keys").iterdir())) == 1
+    assert len(list((tmp_path / "keys.myext").iterdir())) == 1

@@ -17,7 +17,7 @@ import torch_ext
 from tests.faults.jobs import await_marks, backend_of, error_of, gather_pids, init_over_tcp, mark, stop
 from tests.jobs import run_fresh
 from tests.placements import NCCL, ROUTES, placed
-from tests.ranks import RankExit, init_group, run_placed, run_ranks
+from tests.ranks import init_group, run_placed, run_ranks
 from tests.survival.tools import check_members, kill_self, lose
 
 SHORT = timedelta(seconds=1)
@@ -36,6 +36,7 @@ def test_survivors_learn_who_died_and_go_on_in_order(placement, victims):
         assert torch_ext.group_info().failed_ranks
         while torch_ext.group_info().failed_ranks != tuple(victims):
             time.sleep(0.01)
+        assert torch_ext.group_info().lost_ranks == tuple(victims)
         assert torch_ext.shrink() == survivors
         check_members(survivors, rank)
         info = torch_ext.group_info()
@@ -72,20 +73,6 @@ def test_a_death_in_one_subgroup_reaches_ranks_that_wait_in_another(placement):
             check_members([2, 3], rank, group=pair)
 
     run_placed(body, placement, casualties=[1])
-
-
-@pytest.mark.parametrize("placement", ["aaa", "aab"])
-def test_a_rank_that_exits_has_not_died_but_can_be_left_behind(placement):
-    def body(rank):
-        dist.barrier()
-        if rank == 2:
-            raise RankExit
-        assert "exited" in error_of(dist.barrier)
-        assert torch_ext.group_info().failed_ranks == ()
-        assert torch_ext.shrink() == [0, 1]
-        check_members([0, 1], rank)
-
-    run_placed(body, placement, casualties=[2])
 
 
 def test_a_forked_child_does_not_answer_for_its_dead_parent():

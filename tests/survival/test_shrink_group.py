@@ -47,6 +47,25 @@ def test_a_failed_group_shrinks_once_the_list_is_right(placement):
     run_placed(body, placement, casualties=[1, 3])
 
 
+@pytest.mark.parametrize(
+    "lists", [[[1], [2]], [[1], [3], [3]], [[1, 3], [3], [3]], [[1], None, [1]]], ids=str
+)
+def test_a_wrong_list_drops_nobody(lists):
+    """The last rank dies. Rank 1 is excluded by mistake, and may know nothing of the first call."""
+    dead = len(lists)
+
+    def body(rank):
+        lose([dead], rank)
+        if lists[rank]:
+            assert "could not shrink" in error_of(dist.shrink_group, lists[rank])
+        mark(rank)
+        await_marks(*range(dead))
+        dist.shrink_group([dead])
+        check_members(list(range(dead)), rank)
+
+    run_placed(body, "a" * (dead + 1), casualties=[dead])
+
+
 def test_a_subgroup_shrinks_by_its_own_ranks_and_leaves_the_job_alone():
     def body(rank):
         group = dist.new_group([1, 2, 3])

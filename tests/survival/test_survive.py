@@ -7,11 +7,12 @@ import subprocess
 import sys
 
 import pytest
-import torch
+import torch.distributed as dist
 
+import torch_ext
 from examples import surviving_digits
 from tests.integration.launch import run_as_torchrun
-from tests.ranks import run_ranks
+from tests.survival.tools import kill_self
 from torch_ext._cli import survive
 from torch_ext._cli.main import main
 
@@ -31,10 +32,31 @@ def statuses(*programs):
     return run_as_torchrun(body, len(programs))
 
 
+def forked(program):
+    """Stands in for the child of `survive`, and spares it the import of torch."""
+
+    class Child:
+        told_to_end = False
+
+        def __init__(self, command, supervised):
+            self._pid = os.fork()
+            if self._pid == 0:
+                os.environ[survive.SUPERVISED] = "1"
+                try:
+                    program()
+                finally:
+                    os._exit(sys.exc_info()[0] is not None)
+
+        def wait(self):
+            return os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+
+    return Child
+
+
 @pytest.mark.parametrize(
     ("programs", "expected"),
     [
-        ((KILL, "time.sleep(0.5)"), [0, 0]),
+        ((KILL, "time.sleep(0.5)"), [-9, 0]),
         ((KILL, KILL), [-9, -9]),
         ((KILL, "time.sleep(0.5); sys.exit(3)"), [-9, 3]),
         (("sys.exit(4)", "time.sleep(0.5)"), [4, 0]),
@@ -43,15 +65,34 @@ def statuses(*programs):
     ],
     ids=["one dies", "all die", "the rest fail", "one errs", "told to end", "alone"],
 )
-def test_only_a_death_that_the_job_outlives_is_hidden(programs, expected):
+def test_nothing_is_hidden_unless_the_job_has_shrunk(programs, expected):
     assert statuses(*programs) == expected
 
 
-def test_the_error_of_a_rank_that_was_left_behind_is_hidden():
-    join = "import torch.distributed as dist, torch_ext; dist.init_process_group('myext'); "
-    assert statuses(join + "assert torch_ext.shrink() == [0]", join + "sys.exit(3)") == [0, 0]
+def test_a_failure_is_hidden_only_if_the_job_went_on_without_that_rank():
+    def leave_in_turn():
+        dist.init_process_group("myext")
+        rank = dist.get_rank()
+        if rank == 0:
+            os._exit(3)
+        assert torch_ext.shrink() == [1, 2, 3]
+        if rank == 2:
+            kill_self()
+        dist.shrink_group([1])
+        if rank == 1:  # In its last save, say.
+            kill_self()
+
+    def body(rank):
+        if (parent := os.fork()) == 0:
+            survive._Rank = forked(leave_in_turn)
+            sys.argv = ["torch_ext", "survive", "unused.py"]
+            os._exit(main())
+        return os.waitstatus_to_exitcode(os.waitpid(parent, 0)[1])
+
+    assert run_as_torchrun(body, 4) == [0, -9, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_death_before_the_group_is_made_ends_its_set_up(capfd):
     join = """
 import torch.distributed as dist
@@ -73,6 +114,7 @@ def test_a_parent_does_not_wait_for_a_host_that_is_lost():
     assert run_as_torchrun(body, 2) == [3, None]
 
 
+@pytest.mark.slow
 def test_arguments_output_and_signals_pass_through_once(tmp_path):
     (tmp_path / "echo.py").write_text(
         "import signal, sys\n"
@@ -95,6 +137,7 @@ def test_arguments_output_and_signals_pass_through_once(tmp_path):
         assert parent.stdout.read() == ""  # The child has let go of the pipe: it ends with its parent.
 
 
+@pytest.mark.slow
 def test_the_example_loses_a_rank_under_torchrun_and_learns_as_usual():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", "--standalone"]
     command = [*torchrun, "--local-addr=127.0.0.1", "-m", "torch_ext", "survive", surviving_digits.__file__]
@@ -107,18 +150,3 @@ def test_the_example_loses_a_rank_under_torchrun_and_learns_as_usual():
     assert sorted(rank for rank, _, _ in ends) == ["1", "2", "3"]
     ((accuracy, _),) = {end[1:] for end in ends}
     assert float(accuracy) > 94
-
-
-def test_the_example_brings_a_rank_level_that_is_one_step_behind():
-    def body(rank):
-        training = surviving_digits.Training()
-        if rank != 0:
-            training.module(training.images).sum().backward()
-            training.optimizer.step()
-            training.steps_done = 1
-        training.level()
-        return training.steps_done, training.module.state_dict(), training.optimizer.state_dict()["state"]
-
-    behind, ahead = run_ranks(body, 2)
-    assert behind[0] == 1
-    torch.testing.assert_close(behind, ahead, rtol=0, atol=0)

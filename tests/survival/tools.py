@@ -1,5 +1,6 @@
 """What the ranks of a survival test have in common."""
 
+import itertools
 import os
 import signal
 
@@ -12,6 +13,18 @@ import torch_ext
 
 def kill_self():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def interrupt(owner, name, call, action):
+    """Runs `action` at the start of the method's `call`th call from now."""
+    original, calls = getattr(owner, name), itertools.count(1)
+
+    def interrupted(*arguments, **options):
+        if next(calls) == call:
+            action()
+        return original(*arguments, **options)
+
+    setattr(owner, name, interrupted)
 
 
 def lose(victims, rank, device="cpu"):

@@ -27,9 +27,9 @@ from torch_ext._backend.cores import cpu_quota, usable_cores
 from torch_ext._backend.device import DeviceApi
 from torch_ext._backend.inspection import find_backend
 from torch_ext._backend.lifetime import wind_down_at_exit
+from torch_ext._backend.liveness import launcher, lifeline, stores
 from torch_ext._backend.network.choice import connect_hosts
 from torch_ext._backend.settings import CHECKS, Settings
-from torch_ext._backend.survival import launcher, lifeline
 from torch_ext._text import spell
 
 if TYPE_CHECKING:
@@ -96,13 +96,14 @@ def _create(spec: GroupSpec, nccl_options: Any) -> "Backend":
         host_of = [host_of_leader[leader] for leader in leaders]
         host_names = [peers[leader].host_name for leader in host_of_leader]
         spans_hosts, lifelines = len(host_names) > 1, []
-        if spans_hosts and spec.name == "default":
-            lifelines = lifeline.exchange(bootstrap.all_gather, [h != host_of[spec.rank] for h in host_of])
         control = bootstrap.together(lambda: _attach(bootstrap, host_of, host_names))
+        if spans_hosts and spec.name == "default":
+            lifelines = lifeline.exchange(bootstrap, control, host_of)
         network = peers[spec.rank].settings["MYEXT_NETWORK"]
         engine = connect_hosts(bootstrap, network, host_of) if spans_hosts else None
         backend = _assemble(bootstrap.channel, control, engine, peers, host_of, nccl_options)
-        backend._enrol(peers[0].token, lifelines)
+        backend._token, backend._lifelines = peers[0].token, lifelines
+        backend._store_file = stores.file_of(spec.store)
         del control, engine  # The backend alone decides when the peers see it leave.
         monitor.watch(backend, spec, peers[0].token, host_names[host_of[spec.rank]])
         bootstrap.channel.finish()

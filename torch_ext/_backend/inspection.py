@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 import torch.distributed as dist
 
-from torch_ext._backend.survival.witness import Witness
+from torch_ext._backend.liveness.detector import FailureDetector
 from torch_ext._compat.groups import backends_of, default_group, members_by_group
 
 if TYPE_CHECKING:
@@ -76,6 +76,8 @@ class GroupInfo:
     """The global ranks of the members that are known to have died."""
     waited_for: dict[int, float] = field(default_factory=dict)
     """For each member's global rank, the seconds that this rank has waited because that one came last."""
+    lost_ranks: tuple[int, ...] = ()
+    """The global ranks of the members that a failed group lacks, for any reason. None after a mismatch."""
 
 
 def group_info(group: dist.ProcessGroup | None = None) -> GroupInfo:
@@ -101,6 +103,8 @@ def group_info(group: dist.ProcessGroup | None = None) -> GroupInfo:
             'group_info needs a group that this rank is in, made with backend="myext" or under MYEXT_REPLACE'
         )
     network = backend._network()
+    has_other_backends = any(other is not backend for other in backends_of(group))
+    failed_ranks, lost_ranks = detector_of(group).failed_and_lost_ranks(has_other_backends)
     return GroupInfo(
         hosts=tuple(Host(name, tuple(ranks)) for name, ranks in backend._hosts()),
         gpu_route=backend._gpu_route(),
@@ -112,18 +116,20 @@ def group_info(group: dist.ProcessGroup | None = None) -> GroupInfo:
         error=backend._error(),
         replaces=tuple(sorted(set(backend._aliases) - {backend.name()})),
         network=Network(network[0], tuple(network[1])) if network else None,
-        failed_ranks=witness_of(group).failed_ranks(),
+        failed_ranks=failed_ranks,
+        lost_ranks=lost_ranks,
         waited_for=sys.modules["torch_ext._C"].waited_for(backend),
     )
 
 
-def witness_of(group: dist.ProcessGroup) -> Witness:
+def detector_of(group: dist.ProcessGroup) -> FailureDetector:
     """For a group that myext serves. One that torch does not list, as a merged one, has ranks of its own."""
     backend, listed = find_backend(group), list(members_by_group())
     assert backend
     if group not in listed:
-        return Witness(backend, None, [])
-    return Witness(backend, find_backend(dist.group.WORLD), list(filter(None, map(find_backend, listed))))
+        return FailureDetector(backend, None, [])
+    others = [other for other in map(find_backend, listed) if other and other is not backend]
+    return FailureDetector(backend, find_backend(dist.group.WORLD), others)
 
 
 @contextlib.contextmanager

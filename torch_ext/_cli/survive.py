@@ -14,7 +14,7 @@ from types import FrameType
 
 import torch.distributed as dist
 
-from torch_ext._backend.survival.launcher import SUPERVISED, Board
+from torch_ext._backend.liveness.launcher import SUPERVISED, LauncherStore
 
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH, signal.SIGCONT)
@@ -30,10 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    board = _join_board()
+    store = _join()
     command = arguments.script[arguments.script[0] == "--" :]
-    rank = _Rank([sys.executable, "-u", *["-m"] * arguments.module, *command], supervised=board is not None)
-    status = rank.wait() if board is None else _supervise(rank, board)
+    rank = _Rank([sys.executable, "-u", *["-m"] * arguments.module, *command], supervised=store is not None)
+    status = rank.wait() if store is None else _supervise(rank, store)
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The core that matters is the rank's.
         if -status != signal.SIGKILL:
@@ -42,15 +42,16 @@ def main(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _join_board() -> Board | None:
+def _join() -> LauncherStore | None:
     if os.environ.get("WORLD_SIZE", "1") == "1":
         return None
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         _say("survive needs the store of torchrun's agent to hide a death, and will pass any failure on")
         return None
-    board = Board()
-    board.add("started")
-    return board
+    store = LauncherStore()
+    store.set_flag("dropped", store.rank, False)  # torchrun may start another round on the same store.
+    store.add("started")
+    return store
 
 
 class _Rank:
@@ -92,10 +93,10 @@ class _Rank:
                 os.killpg(self._process.pid, self._signals.pop(0))
 
 
-def _supervise(rank: _Rank, board: Board) -> int:
+def _supervise(rank: _Rank, store: LauncherStore) -> int:
     """Returns the status for torchrun to see."""
     ended = threading.Event()
-    pulse = threading.Thread(target=_pulse, args=(board, ended), daemon=True)
+    pulse = threading.Thread(target=_pulse, args=(store, ended), daemon=True)
     pulse.start()
     status = rank.wait()
     ended.set()
@@ -103,35 +104,35 @@ def _supervise(rank: _Rank, board: Board) -> int:
     if pulse.is_alive():  # The store does not answer.
         return status
     with contextlib.suppress(dist.DistError):
-        if status == 0:
-            board.add("succeeded")
-        board.add("ended")
+        if status == 0 and not store.has_flag("dropped", store.rank):
+            store.add("succeeded")
+        store.add("ended")
         if status != 0 and not rank.told_to_end:
             how = f"exited with code {status}" if status > 0 else f"died of signal {-status}"
-            _say(f"rank {board.rank} {how}; waiting for the other ranks")
-            board.note_failure(True)
-            is_excused = _await_verdict(rank, board, was_killed=status < 0)
-            board.note_failure(False)  # torchrun may start another round on this store.
+            _say(f"rank {store.rank} {how}; waiting for the other ranks")
+            store.set_flag("failed", store.rank, True)
+            is_excused = _await_verdict(rank, store)
+            store.set_flag("failed", store.rank, False)  # Before a next round's ranks can read it.
             return 0 if is_excused else status
     return status
 
 
-def _pulse(board: Board, ended: threading.Event) -> None:
+def _pulse(store: LauncherStore, ended: threading.Event) -> None:
     with contextlib.suppress(dist.DistError):
         while not ended.wait(_SECONDS_BETWEEN_PULSES):
-            if not board.is_dropped():
-                board.add("pulses")
+            if not store.has_flag("dropped", store.rank):
+                store.add("pulses")
 
 
-def _await_verdict(rank: _Rank, board: Board, was_killed: bool) -> bool:
+def _await_verdict(rank: _Rank, store: LauncherStore) -> bool:
     """Returns whether the job has done without this rank. Else it waits until no other rank runs."""
     pulses, last_pulse = 0, time.monotonic()
     while not rank.told_to_end:
-        is_over = board.count("ended") >= max(board.size, board.count("started"))
-        # An error in a rank that the job still counts on, such as the one that saves the model, stays one.
-        if board.count("succeeded") and (was_killed or board.is_dropped()):
+        is_over = store.count("ended") >= max(store.size, store.count("started"))
+        # The loss of a rank that the job still counts on, such as the one that saves the model, is a failure.
+        if store.count("succeeded") and store.has_flag("dropped", store.rank):
             return True
-        if (latest := board.count("pulses")) != pulses:
+        if (latest := store.count("pulses")) != pulses:
             pulses, last_pulse = latest, time.monotonic()
         if is_over or time.monotonic() - last_pulse > _SECONDS_OF_SILENCE:
             break

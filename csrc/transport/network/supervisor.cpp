@@ -14,6 +14,8 @@ constexpr Duration kSurveyDelay = 600ms;
 // How long after its last send a rank that leaves waits for the peers to have the data. Closing a socket can
 // discard what it still holds.
 constexpr Duration kLinger = 2s;
+// The watchdog of a process that runs is never this late.
+constexpr Duration kShortestPause = 1s;
 // In a larger group a rank that leaves tells only those that it is connected to, or else the end of a job
 // would connect all pairs.
 constexpr int kLargestGroupToldInFull = 64;
@@ -27,6 +29,7 @@ Supervisor::Supervisor(ControlBlock& control, p2p::Protocol& protocol, NetworkEn
       liveness_(control.liveness),
       protocol_(protocol),
       engine_(engine),
+      timeout_(control.timeout),
       hosts_meet_(hosts_meet) {
   static_assert(p2p::RemoteChannel::kMaxPayload <= kMaxNoticePayload &&
                 kMaxRanksPerHost * sizeof(Report) <= kMaxNoticePayload &&
@@ -65,16 +68,21 @@ void Supervisor::probe(int peer) {
 }
 
 void Supervisor::tell_of_failure(int peer, const Failure& failure) {
-  notify(peer, {Subject::kFailure, failure.cause()},
-         std::as_bytes(std::span(std::string_view(failure.what()))));
+  std::string payload(reinterpret_cast<const char*>(failure.lost().data()), failure.lost().size_bytes());
+  payload += failure.what();
+  notify(peer, {Subject::kFailure, failure.cause(), static_cast<uint16_t>(failure.lost().size())},
+         std::as_bytes(std::span(payload)));
 }
 
-// One rank of a host is enough, since they share the failure.
+// One rank of a host is enough, since they share the failure. But one that is late may be stopped.
 void Supervisor::announce(const Failure& failure) {
   for (int host = 0; host < topology_.hosts() && !hung_up_; ++host) {
-    const std::vector<int>& members = topology_.members(host);
-    const auto first = std::ranges::find_if(members, [this](int rank) { return is_remote_and_here(rank); });
-    if (first != members.end()) tell_of_failure(*first, failure);
+    for (int rank : topology_.members(host)) {
+      if (!is_remote_and_here(rank)) continue;
+      tell_of_failure(rank, failure);
+      if (std::ranges::count(failure.lost(), topology_.global_ranks()[rank], &LostRank::global_rank) == 0)
+        break;
+    }
   }
 }
 
@@ -122,26 +130,73 @@ void Supervisor::close() {
   engine_.stop();
 }
 
+void Supervisor::note_running() {
+  const Duration gap = since(ran_at_.exchange(Clock::now()));
+  if (gap < std::max(kShortestPause, timeout_.load() / 2)) return;
+  pause_ = gap;
+  progress_.note_resumed();
+}
+
+// A stopped process gets no notices, so it would take the ranks that gave up on it for dead. Call it after a
+// survey, which finds the connections that they have closed.
+void Supervisor::check_after_pause() {
+  note_running();
+  const Duration pause = pause_.exchange({});
+  std::unique_lock lock(mutex_);
+  const auto is_unexplained = [this](const auto& loss) {
+    return is_remote_and_here(loss.first) && !exiting_.contains(loss.first);
+  };
+  if (pause == Duration::zero() || std::ranges::none_of(losses_, is_unexplained)) return;
+  lock.unlock();
+  std::vector<int> stopped = topology_.local_members();
+  std::erase_if(stopped, [this](int rank) {
+    const RankStatus status = liveness_.status(rank);
+    return rank != topology_.rank() && status.silent == 0 && status.resumed == 0;
+  });
+  failure_.record(left_behind(topology_, pause, stopped));
+}
+
+// Asks the hosts whose leaders have not replied: those leaders, or else the other ranks there.
+void Supervisor::ask_for_statuses(std::unique_lock<std::mutex>& lock, bool leaders) {
+  const auto is_awaited = [this](int rank) {
+    return !topology_.is_local(rank) && !replies_.contains(topology_.leader(topology_.host_of(rank)));
+  };
+  std::vector<int> asked;
+  for (int rank = 0; rank < topology_.size(); ++rank) {
+    if (is_awaited(rank) && (topology_.local_rank_of(rank) == 0) == leaders) asked.push_back(rank);
+  }
+  lock.unlock();
+  for (int rank : asked) notify(rank, {Subject::kQuery}, {});
+  lock.lock();
+  heard_.wait_for(lock, kSurveyDelay / 2, [&] {
+    for (int host = 0; host < topology_.hosts() && !failure_.happened(); ++host) {
+      if (is_awaited(topology_.leader(host))) return false;
+    }
+    return true;
+  });
+}
+
 RankStatuses Supervisor::survey() {
   const std::scoped_lock one_survey(survey_mutex_);
+  note_running();
+  engine_.stand_by();
   std::unique_lock lock(mutex_);
   replies_.clear();
-  lock.unlock();
-  engine_.stand_by();
-  for (int host = 0; host < topology_.hosts(); ++host) {
-    if (host != topology_.host()) notify(topology_.leader(host), {Subject::kQuery}, {});
-  }
-  lock.lock();
-  heard_.wait_for(lock, kSurveyDelay, [&] {
-    return failure_.happened() || std::cmp_equal(replies_.size() + 1, topology_.hosts());
-  });
+  ask_for_statuses(lock, true);
+  if (!failure_.happened()) ask_for_statuses(lock, false);
   RankStatuses statuses;
   for (int host = 0; host < topology_.hosts(); ++host) {
     if (host == topology_.host()) continue;
-    if (!replies_.contains(host))
-      statuses.emplace_back(topology_.leader(host), RankStatus{Presence::kUnreachable});
-    for (const Report& report : replies_[host]) statuses.emplace_back(report.rank, report.status);
+    const int leader = topology_.leader(host);
+    if (!replies_.contains(leader)) {
+      const bool silent =
+          std::ranges::none_of(topology_.members(host), [this](int rank) { return replies_.contains(rank); });
+      statuses.emplace_back(leader, RankStatus{.presence = Presence::kUnreachable, .silent = silent});
+    }
+    for (const Report& report : replies_[leader]) statuses.emplace_back(report.rank, report.status);
   }
+  lock.unlock();
+  check_after_pause();
   return statuses;
 }
 
@@ -167,9 +222,14 @@ void Supervisor::handle(int peer, const Header& header, Bytes payload) {
   switch (header.subject) {
     case Subject::kMessage:
       return protocol_.deliver(peer, header.envelope, payload);
-    case Subject::kFailure:
-      failure_.adopt({header.cause, {reinterpret_cast<const char*>(payload.data()), payload.size()}});
-      return;
+    case Subject::kFailure: {
+      std::vector<LostRank> lost(header.lost_count);
+      const Bytes list = window(payload, 0, lost.size() * sizeof(LostRank));
+      std::ranges::copy(list, reinterpret_cast<std::byte*>(lost.data()));
+      const Bytes text = payload.subspan(list.size());
+      return failure_.adopt(
+          {header.cause, {reinterpret_cast<const char*>(text.data()), text.size()}, std::move(lost)});
+    }
     case Subject::kQuery: {
       std::vector<Report> answer;
       for (int rank : topology_.local_members()) answer.push_back({rank, liveness_.status(rank)});
@@ -177,7 +237,7 @@ void Supervisor::handle(int peer, const Header& header, Bytes payload) {
     }
     case Subject::kStatuses: {
       const std::scoped_lock lock(mutex_);
-      replies_[topology_.host_of(peer)] = reports();
+      replies_[peer] = reports();
       return;
     }
     case Subject::kDeparture:
@@ -192,7 +252,11 @@ void Supervisor::handle(int peer, const Header& header, Bytes payload) {
 }
 
 void Supervisor::on_error(const std::string& what, int peer, const std::string& details) {
-  if (!leaving_) failure_.record(abandonment(topology_, what + " " + topology_.spell(peer), details));
+  if (leaving_) return;
+  const Failure own = abandonment(topology_, what + " " + topology_.spell(peer), details);
+  // The fault may lie at either end, so each lacks the other.
+  failure_.record(
+      {own.cause(), own.what(), {own.lost().front(), {topology_.global_ranks()[peer], Fate::kGaveUp}}});
 }
 
 void Supervisor::on_connection_lost(int peer) {
@@ -221,6 +285,8 @@ void Supervisor::await_reason(int peer) {
 
 void Supervisor::patrol() {
   engine_.patrol();
+  note_running();
+  if (pause_.load() != Duration::zero()) survey();
   take_losses_for_departures();
   report_local_departures();
   probe_while_held_up();

@@ -48,6 +48,7 @@ class Supervisor final : private NetworkEngine::Listener {
   struct Header {
     Subject subject;
     Cause cause{};
+    uint16_t lost_count = 0;  // Of a failure, whose lost ranks precede its text.
     uint32_t length = 0;
     Envelope envelope{};
   };
@@ -74,6 +75,10 @@ class Supervisor final : private NetworkEngine::Listener {
   void handle(int peer, const Header& header, Bytes payload);
   void flush();
 
+  void note_running();
+  void check_after_pause();
+  void ask_for_statuses(std::unique_lock<std::mutex>& lock, bool leaders);
+
   void patrol();
   void take_losses_for_departures();
   void report_local_departures();
@@ -82,20 +87,23 @@ class Supervisor final : private NetworkEngine::Listener {
 
   const Topology& topology_;
   FirstFailure& failure_;
-  const Progress& progress_;
+  Progress& progress_;
   Liveness& liveness_;
   p2p::Protocol& protocol_;
   NetworkEngine& engine_;
+  const std::atomic<Duration>& timeout_;
   const bool hosts_meet_;
 
   std::atomic<Clock::time_point> data_moved_at_{};
+  std::atomic<Clock::time_point> ran_at_{Clock::now()};
+  std::atomic<Duration> pause_{};  // One that the other hosts may not have waited out, until they are asked.
   std::atomic<bool> leaving_{false};
   std::atomic<bool> hung_up_{false};
   std::once_flag hanging_up_;
   std::mutex survey_mutex_;
   std::mutex mutex_;
   std::condition_variable heard_;
-  std::map<int, std::vector<Report>> replies_;
+  std::map<int, std::vector<Report>> replies_;  // By the rank that sent them.
   std::map<int, Loss> losses_;
   std::set<int> exiting_;
 

@@ -28,6 +28,18 @@ _SECONDS_TO_GIVE_UP = 0.1
 
 
 def connect_gloo(bootstrap: Bootstrap) -> "NetworkEngine":
+    gloo, listeners = connect_all_pairs(
+        bootstrap, threads=1
+    )  # They serve Gloo's own collectives, which go unused.
+    native = loader.load()
+    names = [f"tcp/{name}" for name in chosen_interfaces() or [native.interface_of_host_name()]]
+    engine: NetworkEngine = native.GlooEngine(gloo, names)
+    engine.close_on_fork(listeners)
+    return engine
+
+
+def connect_all_pairs(bootstrap: Bootstrap, threads: int) -> tuple[Any, set[str]]:
+    """Returns torch's gloo backend and where its ranks listen. Unlike torch, it notices a rank's death."""
     devices: list[Any] = []
 
     def listen() -> list[str]:
@@ -42,12 +54,8 @@ def connect_gloo(bootstrap: Bootstrap) -> "NetworkEngine":
         return addresses
 
     channel, listeners = bootstrap.channel, bootstrap.all_gather(listen)
-    gloo = bootstrap.together(lambda: _connect_all_pairs(channel, devices, listeners[channel.rank]))
-    native = loader.load()
-    names = [f"tcp/{name}" for name in chosen_interfaces() or [native.interface_of_host_name()]]
-    engine: NetworkEngine = native.GlooEngine(gloo, names)
-    engine.close_on_fork(set(itertools.chain(*listeners)))
-    return engine
+    gloo = bootstrap.together(lambda: _connect(channel, devices, listeners[channel.rank], threads))
+    return gloo, set(itertools.chain(*listeners))
 
 
 def _create_device(interface: str) -> Any:
@@ -82,10 +90,9 @@ class _AbandonableStore(dist.Store):
                 raise RuntimeError("the set-up has ended")
 
 
-def _connect_all_pairs(channel: BootstrapChannel, devices: list[Any], listeners: list[str]) -> Any:
+def _connect(channel: BootstrapChannel, devices: list[Any], listeners: list[str], threads: int) -> Any:
     """Gloo waits five timeouts for a dead rank, so a thread that can be left behind does that."""
-    # The threads serve Gloo's own collectives, which go unused.
-    options = backends.gloo_options(devices, channel.timeout, threads=1)
+    options = backends.gloo_options(devices, channel.timeout, threads)
     store = _AbandonableStore(channel.private_store("gloo"))
     outcome: futures.Future[Any] = futures.Future()
 

@@ -1,7 +1,7 @@
 """How the members of a group agree on the one group that succeeds it.
 
-They alternate between a roll call and an attempt to set up a group of those that answered. A roll call in
-which all hold that group makes it the successor. Any other one discards it, and names the next to try.
+They alternate between a round of votes and an attempt to set up a group of those that voted. A round in which
+all hold that group makes it the successor. Any other one discards it, and names the next to try.
 """
 
 import threading
@@ -13,13 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from torch_ext._backend import torch_options as backends
+from torch_ext._backend import torch_options
 from torch_ext._backend.bootstrap.channel import GroupSpec
+from torch_ext._backend.bootstrap.rendezvous import Bootstrap
 from torch_ext._backend.creator import _create
-from torch_ext._backend.inspection import witness_of
-from torch_ext._backend.survival import launcher
-from torch_ext._backend.survival.roll_call import Answer, RollCall
-from torch_ext._backend.survival.stores import Registers, StoreLost
+from torch_ext._backend.inspection import detector_of, find_backend
+from torch_ext._backend.liveness import launcher
+from torch_ext._backend.liveness.stores import Registers, StoreLost, lasting_store
+from torch_ext._backend.network.gloo import connect_all_pairs
+from torch_ext._backend.survival import voting
+from torch_ext._backend.survival.voting import Entries, Round, Vote
 from torch_ext._compat import groups
 from torch_ext._text import spell
 
@@ -28,6 +31,8 @@ if TYPE_CHECKING:
 
 # Attempts that may fail although nobody is lost, as when a rank is stopped for a while.
 _MOST_ATTEMPTS = 3
+# If the lists of a shrink_group are wrong, an excluded rank may be about to call it too, and must raise then.
+_SECONDS_FOR_THE_EXCLUDED = 2
 
 
 @dataclass(frozen=True)
@@ -36,36 +41,33 @@ class Request:
 
     timeout: timedelta | None = None
     """None for the group's."""
-    min_ranks: int = 1
+    min_ranks: int | None = None
     excluded: Sequence[int] = ()
     """If there are any, the successor must lack these and no others."""
     nccl_options: Any = None
+    with_gloo: bool = False
+    """Whether the successor needs a gloo backend beside ours."""
     while_waiting: Callable[[float], None] = lambda seconds: None
 
 
 @dataclass
-class _Progress:
-    """Kept after an error, so that another call goes on from there."""
+class Successor:
+    """The new group so far. It is kept after an error, so that another call goes on from there."""
 
     members: list[int]
+    """Their ranks in the old group."""
     round: int = 0
-    candidate: "Backend | None" = None
+    backend: "Backend | None" = None
+    gloo: Any = None
+
+    def start_next_round(self, members: list[int]) -> None:
+        discarded = self.backend
+        self.members, self.round, self.backend, self.gloo = members, self.round + 1, None, None
+        if discarded:
+            discarded.abort()
 
 
-_unfinished: dict[str, _Progress] = {}
-
-
-def one_side_of_a_cut(answers: dict[int, Answer]) -> dict[int, Answer]:
-    """The ranks that all reach each other. Those that reach the most come first, and then the lowest."""
-    apart = {rank: set(answer.unreachable) for rank, answer in answers.items()}
-    for rank, answer in answers.items():
-        for other in answer.unreachable:
-            apart[other].add(rank)
-    side: set[int] = set()
-    for rank in sorted(answers, key=lambda rank: len(apart[rank])):
-        if apart[rank].isdisjoint(side):
-            side.add(rank)
-    return {rank: answer for rank, answer in answers.items() if rank in side}
+_unfinished: dict[str, Successor] = {}
 
 
 class Agreement:
@@ -77,114 +79,137 @@ class Agreement:
         self._is_default = group is dist.group.WORLD
         self._name = "default" if self._is_default else group.group_name
         try:
-            self._group_timeout = backends.timeout_of(backend.options)
+            self._group_timeout = torch_options.timeout_of(backend.options)
         except dist.DistBackendError as error:
             raise self._error(f"this process can no longer use it ({error})") from error
         self._seconds = min((request.timeout or self._group_timeout).total_seconds(), threading.TIMEOUT_MAX)
-        self._witness = witness_of(group)
-        self._registers = Registers(groups.root_store(group), backend._token(), self._seconds)
-        self._progress = _unfinished.setdefault(backend._token(), _Progress(list(range(backend.size()))))
+        self._detector = detector_of(group)
+        store = lasting_store(groups.root_store(group), backend._store_file)
+        self._registers = Registers(store, backend._token, self._seconds)
+        self._next = _unfinished.setdefault(backend._token, Successor(list(range(backend.size()))))
 
-    def reach(self) -> tuple["Backend", list[int]]:
-        """Returns the successor, and its members' ranks in the old group."""
+    def reach(self) -> Successor:
         try:
-            successor = self._settle()
+            self._settle()
         except StoreLost as error:
             raise self._error(
                 f"its store is out of reach: {error}\n  With tcp:// and plain env://, the store lives in "
                 "rank 0 and ends with it. torchrun's store and a file:// store outlive every rank."
             ) from error
-        del _unfinished[self._backend._token()]
+        successor = _unfinished.pop(self._backend._token)
+        assert successor.backend
+        left_out = self._global(sorted(set(range(self._backend.size())) - set(successor.members)))
         if self._is_default:
-            launcher.report_shrink()
-        return successor, self._progress.members
+            launcher.report_dropped(self._backend._token, left_out, successor.backend._token)
+        elif world := find_backend(dist.group.WORLD):  # A rank that lives is still part of the job.
+            fates = self._detector.fates()
+            ended = [rank for rank in left_out if fates.get(rank) in ("died", "exited")]
+            launcher.report_dropped(world._token, ended, None)
+        return successor
 
-    def _settle(self) -> "Backend":
-        progress, attempts, cause = self._progress, 0, None
-        while True:
-            answers = self._call_the_roll(self._witness.unreachable(progress.members) if cause else [])
-            if len(answers) == len(progress.members):
-                if all(answer.ready for answer in answers.values()):
-                    assert progress.candidate
-                    return progress.candidate
-                answers = one_side_of_a_cut(answers)
-            attempts = attempts + 1 if len(answers) == len(progress.members) else 1
-            self._advance(list(answers))
-            self._check_terms(answers)
-            if attempts > _MOST_ATTEMPTS:
-                unready = [rank for rank, answer in answers.items() if not answer.ready]
-                raise self._error(str(cause or f"the set-up failed on {self._spell(unready)}")) from cause
+    def _settle(self) -> None:
+        """Every decision rests on a round's entries alone, so all ranks that read them decide alike."""
+        successor, attempts, cause = self._next, 0, None
+        while self._rank in successor.members:
+            entries = self._vote(after_failure=cause is not None)
+            votes = voting.votes_in(entries)
+            if len(votes) == len(entries) and all(vote.ready for vote in votes.values()):
+                return
             try:
-                progress.candidate, cause = self._set_up(), None
-            except (RuntimeError, OSError) as error:
-                cause = error
+                members = voting.next_members(entries, self._backend.size(), self._spell)
+            except voting.Refused as refusal:
+                successor.start_next_round(successor.members)
+                if self._rank in votes or self._was_expected(entries):
+                    raise self._error(str(refusal)) from None
+                attempts, cause = 0, None  # That was the others' call, which has failed without this rank.
+                continue
+            successor.start_next_round(members)
+            attempts = attempts + 1 if len(members) == len(entries) else 1
+            if attempts > _MOST_ATTEMPTS:
+                unready = [rank for rank, vote in votes.items() if not vote.ready]
+                raise self._error(str(cause or f"the set-up failed on {self._spell(unready)}")) from cause
+            if self._rank in members:
+                cause = self._set_up()
+        raise self._error(
+            f"the others have dropped {self._spell([self._rank])}, which was excluded, cut off or too late. "
+            "This process is no longer part of the job"
+        )
 
-    def _call_the_roll(self, unreachable: list[int]) -> dict[int, Answer]:
-        request, roll, is_ready = self._request, self._roll(), self._progress.candidate is not None
-        answer = Answer(is_ready, request.min_ranks, list(request.excluded), unreachable)
-        if self._rank not in roll.ranks or not roll.answer(self._rank, answer):
-            self._advance([])
-        roll.strike_off(set(request.excluded).intersection(roll.ranks))
-        return roll.complete(self._rank, self._seconds, self._witness.gone, request.while_waiting)
+    def _vote(self, after_failure: bool) -> Entries:
+        request, members, this_round = self._request, self._next.members, self._round()
+        silent = self._detector.unreachable(self._global(members)) if after_failure else ()
+        vote = Vote(
+            ready=self._next.backend is not None,
+            min_ranks=request.min_ranks,
+            excluded=list(request.excluded),
+            given_up_on=self._detector.was_given_up_on(),
+            unreachable=[rank for rank in members if self._detector.members[rank] in silent],
+        )
+        excluded = set(vote.excluded) if this_round.cast(self._rank, vote) else set()
+        # Each rank begins with its successor, so that they do not all probe the same host.
+        wanted = sorted(set(members) - excluded, key=lambda rank: (rank <= self._rank, rank))
+        this_round.collect(wanted, self._seconds, self._absent, request.while_waiting)
+        if unwanted := [rank for rank in members if rank in excluded]:
+            lists = [other.excluded for other in voting.votes_in(this_round.read(wanted)).values()]
+            seconds = 0 if lists == [vote.excluded] * len(wanted) else _SECONDS_FOR_THE_EXCLUDED
+            this_round.collect(unwanted, seconds, self._absent, request.while_waiting, voting.EXCLUDED)
+        return this_round.read(members)
 
-    def _advance(self, members: list[int]) -> None:
-        """Ends a round that has not committed. Raises if this rank has no part in the next."""
-        progress, discarded = self._progress, self._progress.candidate
-        progress.members, progress.round, progress.candidate = members, progress.round + 1, None
-        if discarded:
-            discarded.abort()
-        if self._rank not in members:
-            raise self._error(
-                f"the others have dropped {self._spell([self._rank])}, which was excluded, cut off or too "
-                "late. This process is no longer part of the job"
-            )
+    def _was_expected(self, entries: Entries) -> bool:
+        """Whether this rank was excluded from a shrink_group in which some counted on it."""
+        lists = [vote.excluded for vote in voting.votes_in(entries).values()]
+        is_excluded = entries[self._rank] == voting.EXCLUDED
+        return is_excluded and bool(self._request.excluded) and any(self._rank not in each for each in lists)
 
-    def _check_terms(self, answers: dict[int, Answer]) -> None:
-        """It reads only the answers, so all ranks raise or none does."""
-        excluded = {tuple(answer.excluded) for answer in answers.values()}
-        if len(excluded) > 1:
-            lists = "; ".join(f"{self._spell([rank])}: {answer.excluded}" for rank, answer in answers.items())
-            raise self._error(f"the ranks disagree on whom to exclude ({lists})")
-        unwanted = set(excluded.pop())
-        if unwanted and (lost := set(range(self._backend.size())) - unwanted - answers.keys()):
-            raise self._error(
-                f"it has also lost {self._spell(sorted(lost))}. Call shrink_group again with "
-                f"{sorted(unwanted | lost)}, or use torch_ext.shrink()"
-            )
-        if len(answers) < (least := max(answer.min_ranks for answer in answers.values())):
-            raise self._error(f"only {self._spell(list(answers))} would go on, but min_ranks is {least}")
-
-    def _set_up(self) -> "Backend":
-        members, roll, old = self._progress.members, self._roll(), self._backend
-        deadline = time.monotonic() + self._seconds
+    def _set_up(self) -> Exception | None:
+        """Makes all that needs other ranks, so that nothing fails after the commit. Returns any error."""
+        successor, this_round, old = self._next, self._round(), self._backend
+        members, deadline = successor.members, time.monotonic() + self._seconds
 
         def absence(rank: int) -> str | None:
-            member = members[rank]
-            if self._witness.gone([member]):
+            if self._absent([members[rank]], 1):
                 return "died or exited"
             if time.monotonic() > deadline:
                 return f"did not arrive within the timeout of {self._seconds:g} s"
-            return "gave up" if roll.is_unready(member) else None
+            return "gave up" if this_round.has_given_up(members[rank]) else None
 
-        spec = GroupSpec(
-            store=dist.PrefixStore(f"attempt/{roll.number}", self._registers.store),
-            name=self._name,
-            rank=members.index(self._rank),
-            global_ranks=range(len(members)) if self._is_default else self._global(members),
-            timeout=self._group_timeout,
-            absence=absence,
-        )
-        candidate = _create(spec, self._request.nccl_options or old._nccl_options())
-        candidate._aliases = old._aliases
-        if device := self._group.bound_device_id:
-            candidate.eager_connect_single_device(device)
-        return candidate
+        def spec(part: str) -> GroupSpec:
+            return GroupSpec(
+                store=dist.PrefixStore(f"attempt/{this_round.number}/{part}", self._registers.store),
+                name=self._name,
+                rank=members.index(self._rank),
+                global_ranks=range(len(members)) if self._is_default else self._global(members),
+                timeout=self._group_timeout,
+                absence=absence,
+            )
 
-    def _roll(self) -> RollCall:
-        return RollCall(self._registers, self._progress.round, self._progress.members)
+        try:
+            if self._request.with_gloo:
+                with Bootstrap(spec("gloo")) as bootstrap:
+                    successor.gloo = connect_all_pairs(bootstrap, threads=2)[0]
+                    bootstrap.channel.finish()
+            candidate = _create(spec("myext"), self._request.nccl_options or old._nccl_options())
+            candidate._aliases = old._aliases
+            if device := self._group.bound_device_id:
+                candidate.eager_connect_single_device(device)
+        except (RuntimeError, OSError) as error:
+            return error
+        successor.backend = candidate
+        return None
+
+    def _absent(self, ranks: Sequence[int], probed: int) -> dict[int, bool]:
+        found = self._detector.absent(self._global(ranks), probed)
+        return {
+            rank: found[other]
+            for rank, other in zip(ranks, self._global(ranks), strict=True)
+            if other in found
+        }
+
+    def _round(self) -> Round:
+        return Round(self._registers, self._next.round)
 
     def _global(self, ranks: Sequence[int]) -> list[int]:
-        return [self._witness.global_ranks[rank] for rank in ranks]
+        return [self._detector.members[rank] for rank in ranks]
 
     def _spell(self, ranks: Sequence[int]) -> str:
         return spell(self._global(ranks))

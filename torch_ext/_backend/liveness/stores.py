@@ -24,8 +24,8 @@ class StoreLost(Exception):
 class Registers:
     """Keys that are written once."""
 
-    def __init__(self, root: dist.Store, token: str, seconds: float) -> None:
-        self.store = dist.PrefixStore(f"myext/{token}", _safe_from_deaths(root))
+    def __init__(self, store: dist.Store, token: str, seconds: float) -> None:
+        self.store = dist.PrefixStore(f"myext/{token}", store)
         self._seconds = seconds
 
     def write_once(self, key: str, value: str) -> str:
@@ -58,25 +58,35 @@ class Registers:
         return reply.result()
 
 
-def _safe_from_deaths(root: dist.Store) -> dist.Store:
-    return _folder_beside(root.path) if isinstance(root, dist.FileStore) else root  # type: ignore[attr-defined]
+def file_of(store: dist.Store) -> str:
+    """The file behind a FileStore, or "". Ask at the set-up: after a chdir, its path may lead astray."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, FolderStore):
+        return store.file
+    return os.path.realpath(store.path) if isinstance(store, dist.FileStore) else ""  # type: ignore[attr-defined]
+
+
+def lasting_store(root: dist.Store, file: str) -> dist.Store:
+    """A store that no rank's death can spoil. `file` is what `file_of` gave for `root`."""
+    return _folder_beside(file) if file else root
 
 
 @cache  # torch does not keep the Python half of a store alive.
-def _folder_beside(path: str) -> "FolderStore":
-    return FolderStore(Path(f"{path}.myext").absolute())
+def _folder_beside(file: str) -> "FolderStore":
+    return FolderStore(file)
 
 
 class FolderStore(dist.Store):
     """A file for each key, which appears whole or not at all.
 
-    It stands in for a FileStore, which takes a lock and appends a record in four writes. A rank that is
+    They lie beside a FileStore, which takes a lock and appends a record in four writes. A rank that is
     killed between them leaves a file on which all others hang, and one that is stopped keeps the lock.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, file: str) -> None:
         super().__init__()
-        self._folder = folder
+        self.file, self._folder = file, Path(f"{file}.myext")
 
     def set(self, key: str, value: str | bytes) -> None:
         self._draft(value).replace(self._file(key))

@@ -1,0 +1,1 @@
+"""Which ranks are still there, and the stores that outlive them. `survival` builds on it."""
