@@ -118,6 +118,25 @@ def test_a_rank_that_its_peers_gave_up_on_does_not_go_on_once_they_have_left(pla
     run_placed(body, placement)
 
 
+@pytest.mark.parametrize("placement", ["aa", "ab"])
+def test_a_slow_rank_rejoins_once_but_not_twice_in_a_row(placement):
+    def body(rank):
+        for turn in range(2):
+            dist.group.WORLD.set_timeout(SHORT / 5)
+            if rank == 0:
+                error_of(dist.barrier)
+            while not torch_ext.group_info().error:
+                time.sleep(0.01)
+            assert torch_ext.group_info().lost_ranks == (1,)
+            dist.group.WORLD.set_timeout(60 * SHORT)
+            if rank == turn == 1:
+                assert "twice in a row" in error_of(torch_ext.shrink)
+            else:
+                assert torch_ext.shrink() == [0, 1][: 2 - turn]
+
+    run_placed(body, placement)
+
+
 @pytest.mark.between_hosts
 def test_a_firewall_that_refuses_the_lifelines_costs_no_rank_its_place():
     def body(rank):

@@ -68,6 +68,8 @@ class Successor:
 
 
 _unfinished: dict[str, Successor] = {}
+_rejoined: set[str] = set()
+"""The tokens of the groups that took this rank in although it had missed a timeout of the one before."""
 
 
 class Agreement:
@@ -89,7 +91,12 @@ class Agreement:
         self._next = _unfinished.setdefault(backend._token, Successor(list(range(backend.size()))))
 
     def reach(self) -> Successor:
+        was_late = self._detector.was_given_up_on()
         try:
+            # Or a deadlock, or a step that is always too slow, would be retried for ever.
+            if was_late and self._backend._token in _rejoined:
+                self._round().mark(self._rank, voting.GONE)
+                raise self._error(f"the others have given up on {self._spell([self._rank])} twice in a row")
             self._settle()
         except StoreLost as error:
             raise self._error(
@@ -98,6 +105,8 @@ class Agreement:
             ) from error
         successor = _unfinished.pop(self._backend._token)
         assert successor.backend
+        if was_late:
+            _rejoined.add(successor.backend._token)
         left_out = self._global(sorted(set(range(self._backend.size())) - set(successor.members)))
         if self._is_default:
             launcher.report_dropped(self._backend._token, left_out, successor.backend._token)

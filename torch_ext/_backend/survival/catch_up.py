@@ -35,7 +35,7 @@ def catch_up(step: int, *holders: Stateful) -> int:
     _check_arguments(step, holders)
     world = groups.default_group()
     # Our backend takes CPU tensors whichever devices torch has it serve, and then knows of a failure at once.
-    carrier = find_backend(world) or world
+    carrier: Any = find_backend(world) or world
     states = [holder.state_dict() for holder in holders]
     tensors = list(_tensors_in(states))
     _refuse_shards(holders, tensors)
@@ -52,7 +52,7 @@ def catch_up(step: int, *holders: Stateful) -> int:
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
     del states, tensors
 
-    def place(storage: torch.UntypedStorage, location: str) -> Any:
+    def place(storage: Any, location: str) -> Any:
         return storage if location == "cpu" or device is None else storage.to(device=device)
 
     # The source loads it too, since loading may round: an optimizer casts its state to the weights' dtype.

@@ -42,6 +42,10 @@ class Round:
         """Returns False if the rank has been marked absent."""
         return self._registers.write_once(self._key(rank), json.dumps(vars(vote))).startswith("{")
 
+    def mark(self, rank: int, mark: str) -> None:
+        """Does nothing if the rank has an entry."""
+        self._registers.write_once(self._key(rank), mark)
+
     def has_given_up(self, rank: int) -> bool:
         """Whether the rank is known not to hold the group that this round is about."""
         if not self._registers.are_written([self._key(rank)]):
@@ -68,7 +72,7 @@ class Round:
             for rank, is_proven in absent(awaited, len(marks) or 1).items():
                 marks[rank] = GONE if is_proven else otherwise
             for rank, mark in marks.items():
-                self._registers.write_once(self._key(rank), mark)
+                self.mark(rank, mark)
             awaited = [rank for rank in awaited if rank not in marks]
             if not marks:
                 while_waiting(waited)
