@@ -15,6 +15,8 @@ use_venv() {
   if [[ -n $torch ]]; then
     venv+=-torch$torch
     requirements=$(sed "s/^torch==.*/torch==$torch/" <<<"$requirements")
+    # For the comparison with fvcore. It does not import beside the pinned torch.
+    [[ $torch != 2.14.1 ]] || requirements+=$'\ntorchvision==0.29.1'
   fi
   stamp=$venv/.installed-$(cat pyproject.toml setup.py - <<<"$PWD $requirements" | sha256sum | cut -c-16)
   if [[ ! -e $stamp ]]; then

@@ -11,7 +11,8 @@ import torch
 from expecttest import assert_expected_inline
 
 from tests.ranks import run_ranks
-from torch_ext._cli.bench import UsageError, flags, report, timing, workloads
+from tests.torchscript import HAS_TORCHSCRIPT
+from torch_ext._cli.bench import UsageError, counting, flags, report, timing, workloads
 from torch_ext._cli.bench.buffers import Buffers
 from torch_ext._cli.bench.openmpi import find_mpirun
 from torch_ext._cli.bench.peers import NoopPeer, TorchPeer
@@ -224,3 +225,18 @@ def test_a_run_on_the_gpu():
     result = run_bench("--device", "cuda", "--ops", *SIZED_OPS, "ddp_compute", "--sizes", "4k")
     assert result.returncode == 0, result.stderr
     assert torch.cuda.get_device_name() in result.stdout
+
+
+def test_counting_refuses_the_flags_of_collectives():
+    with pytest.raises(UsageError, match="--counting takes only --rounds and --threads"):
+        counting.main(argparse.Namespace(ops=["all_reduce"]))
+
+
+@pytest.mark.slow
+def test_counting_is_timed_beside_fvcore():
+    pytest.importorskip("transformers")
+    done = run_bench("--counting", "--rounds", 1)
+    assert done.returncode == 0, done.stderr
+    rows = [[cell.strip() for cell in line.split("|")[2:-1]] for line in done.stdout.splitlines()[-3:]]
+    assert [row[0] for row in rows] == ["4.11G", "17.58G", "31.46T"]
+    assert [bool(row[3]) for row in rows] == [HAS_TORCHSCRIPT, HAS_TORCHSCRIPT, False]

@@ -95,9 +95,11 @@ def use_everything(rank):
     if HAS_TORCHSCRIPT:
         with torch_ext.trace_options(inline_functions=True):
             torch.jit.trace(shared, torch.ones(2))
+        torch.jit._get_trace_graph(shared, torch.ones(2))  # As fvcore does.
     lasting = list(patch.in_force)
     with torch_ext.dry_run(world_size=2):
         shared(torch.ones(2))
+    torch_ext.analyze(torch.nn.ReLU(), torch.ones(2))
     assert sys.modules["torch_ext._graphs.adapters"]._failures == {}
     assert patch.in_force == lasting
     unlisted = {

@@ -1,6 +1,7 @@
 """analyze reports compute and communication, and changes nothing."""
 
 import copy
+import ctypes
 import dataclasses
 import json
 import random
@@ -208,27 +209,11 @@ def test_model_inputs_and_random_state_are_left_as_they_were(fails):
     assert not dist.is_initialized()
 
 
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda weight: weight.mul_(2),
-        lambda weight: weight.data.T[0].zero_(),
-        lambda weight: torch.add(weight, 1, out=weight),
-        lambda weight: torch._foreach_add_([weight], 1),
-        lambda weight: weight.detach().numpy().fill(7),
-        lambda weight: weight.data.numpy().fill(7),
-        lambda weight: dist.all_reduce(weight),
-        lambda weight: nn.functional.embedding(torch.arange(4), weight, max_norm=0.01),
-        lambda weight: nn.functional.batch_norm(sample(0, 0), weight[0], weight[1], training=True),
-    ],
-)
-@pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])
-def test_weights_are_put_back_however_they_are_written(write, grad_mode):
-    model = Calls(lambda _: write(model.weight))
-    model.weight = nn.Parameter(sample(0, 0, (4, 4)), requires_grad=False)
-    with grad_mode():
-        torch_ext.analyze(model, None, world_size=2)
-        assert torch.equal(model.weight, sample(0, 0, (4, 4)))
+def test_a_weight_written_through_its_pointer_is_put_back():
+    model = Calls(lambda _: ctypes.memset(model.weight.data_ptr(), 0, model.weight.nbytes))
+    model.weight = nn.Parameter(torch.ones(4))
+    torch_ext.analyze(model, None)
+    assert model.weight.tolist() == [1] * 4
 
 
 class Remembers(nn.Module):

@@ -7,7 +7,7 @@ import torch_ext
 from tests.torchscript import HAS_TORCHSCRIPT
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.filterwarnings("ignore", "error:myext")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore", "error:myext")]
 SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 8}
 
 
@@ -50,6 +50,15 @@ def test_mixture_of_experts(experts, device):
     router_and_two_experts = 64 * 8 + 2 * 3 * 64 * 96
     flops = count_decoder(config, 24, device, experts_implementation=experts)
     assert flops == decoder(config, 24, router_and_two_experts)
+
+
+def test_the_table_of_llama_7b_fits_a_screen():
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig())
+        report = torch_ext.analyze(model, torch.arange(16)[None])
+    assert report.parameters == 6_738_415_616
+    assert len(str(report).splitlines()) <= 20
+    assert "model.layers.{0-31} (x32, each)" in str(report)
 
 
 def test_vit_base():

@@ -240,6 +240,44 @@ def test_one_rank_counts_its_ddp_model_alone_and_leaves_it_as_it_was():
     assert (total, query) == (2 * query + 6 * queue.numel(), 6 * 4 * 8)
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.mul_(2),
+        lambda weight: weight.data.T[0].zero_(),
+        lambda weight: torch.add(weight, 1, out=weight),
+        lambda weight: torch._foreach_add_([weight], 1),
+        lambda weight: weight.detach().numpy().fill(7),
+        lambda weight: weight.data.numpy().fill(7),
+        lambda weight: torch.distributed.all_reduce(weight),
+        lambda weight: F.embedding(torch.arange(4), weight, max_norm=0.01),
+        lambda weight: F.batch_norm(sample(0, 0), weight[0], weight[1], training=True),
+    ],
+)
+@pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])
+def test_weights_are_put_back_however_they_are_written(write, grad_mode):
+    model = Calls(lambda _: write(model.weight))
+    model.weight = nn.Parameter(sample(0, 0, (4, 4)), requires_grad=False)
+    with grad_mode(), torch_ext.dry_run(world_size=2):
+        FlopCountAnalysis(model, None).total()
+        assert torch.equal(model.weight, sample(0, 0, (4, 4)))
+
+
+def test_a_training_step_is_undone():
+    def step(x):
+        model.net(x).sum().backward()
+        optimizer.step()
+
+    model = Calls(step)
+    model.net = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    model.net(ones(2, 2, 8)).sum().backward()
+    before = copy.deepcopy([model.state_dict(), [each.grad for each in model.parameters()]])
+    assert FlopCountAnalysis(model, ones(2, 2, 8)).by_operator()["mm"] == 2 * 2 * (2 * MIX + HEAD)
+    after = [model.state_dict(), [each.grad for each in model.parameters()]]
+    torch.testing.assert_close(after, before, atol=0, rtol=0)
+
+
 def test_another_thread_is_not_counted():
     def run():
         thread = threading.Thread(target=lambda: results.append(Gram.apply(ones(3, 5))))

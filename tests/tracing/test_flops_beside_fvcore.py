@@ -77,6 +77,7 @@ def random_model(rng, width, depth, made):
         lambda: rng.choice([nn.GELU(), nn.ReLU(), nn.Softmax(1), nn.Dropout(), nn.Identity(), nn.PReLU()]),
         lambda: Calls(lambda x: F.silu(x * 2, inplace=True)),
         lambda: Calls(lambda x: x @ x.transpose(2, 3)),
+        lambda: Calls(lambda x: torch.linalg.matmul(x, torch.concat([x]).clip(0).multiply(2))),
         lambda: Calls(lambda x: torch.cat(x.chunk(2, 1)[::-1], 1)[:, :].contiguous().clone()),
         lambda: Calls(lambda x: torch.bmm(x[0], x[0]).expand_as(x) - torch.addmm(x[0, 0], x[0, 0], x[0, 1])),
         lambda: Calls(lambda x: torch.einsum("nct,ncp->ntp", x[0], x[0]) + x),

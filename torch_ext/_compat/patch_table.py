@@ -41,13 +41,20 @@ TABLE = (
         "From the first group, for one call",
         "The start of a trace or a compile",
         "To load that tool's adapter",
-        "_trace._create_interpreter_name_lookup_fn PythonKeyTracer.__init__ OutputGraph.__init__",
+        "_trace._create_interpreter_name_lookup_fn PythonKeyTracer.__init__ OutputGraph.__init__ "
+        "ONNXTracedModule.__init__",
     ),
     Row(
         "From the first `torch.jit.trace`",
         "Batches, `torch.distributed.nn.functional`",
         "They bypass the dispatcher",
         "ProcessGroup._*_coalescing _[ABGRS]*.apply _functional_collectives._maybe_view_chunk_cat",
+    ),
+    Row(
+        "From the first count by fvcore or mmengine",
+        "The module that they trace",
+        "To take pretend data back out of the model",
+        "ONNXTracedModule.forward",
     ),
     Row(
         "From the first `make_fx`, export or compile",
@@ -76,5 +83,11 @@ TABLE = (
         "_runtime_utils.* _unshard_param_utils.* FSDP* _fsdp_* _fully_shard.* device_mesh.* *Pipeline* "
         "random.fork_rng eval_frame._stance CondOp.* HigherOrderOperator.dispatch flex_attention.* "
         "_trace._export exported_program.*",
+    ),
+    Row(
+        "During `analyze` or a count by `torch_ext.flops`",
+        "The attributes of `autograd.Function` classes",
+        "To see each `forward`, which may have a handle",
+        "FunctionMeta.__getattribute__",
     ),
 )

@@ -46,6 +46,7 @@ def run_forward(
     world_size: int | None = None,
     rank: int | None = None,
     described: Collection[str] = (),
+    copy_on_write: bool = False,
 ) -> ForwardPass:
     """The operators whose names are `described` come with their inputs and outputs."""
     state = state_of(model, [args, kwargs])
@@ -68,7 +69,7 @@ def run_forward(
             stack.enter_context(world.entered())
             _check_meshes(tensors)
         stack.enter_context(restoring(logger.snapshot))
-        stack.enter_context(preserved(model, state))
+        stack.enter_context(preserved(model, state, copy_on_write=copy_on_write))
         stack.enter_context(fake_mode_of(tensors))
         for name, module in model.named_modules():
             stack.enter_context(_tracked(module, name, logger.running_modules))

@@ -18,8 +18,8 @@ Handle = Callable[[list[Any], list[Any]], Any]
 Measure = Callable[[Operator], int | None]
 """What an operator counts as if it has no handle. None if it is not supported."""
 
-# Neither counted nor listed as unsupported. They are those that fvcore passes over, and two that only make a
-# tensor of a constant or an index that selects everything.
+# Neither counted nor listed as unsupported. They are those that fvcore passes over, and in the last line what
+# the tracer hid: steps of `torch.tensor`, `numpy` and `deepcopy`, and an index that selects everything.
 _PASSED_OVER = frozenset(
     f"aten::{name}"
     for name in """
@@ -28,7 +28,7 @@ _PASSED_OVER = frozenset(
         cat stack roll constant_pad_nd copy_ index_put_ masked_fill to type_as dropout
         arange empty zeros ones full zeros_like full_like new_empty new_zeros new_full
         eq ge gt __and__ bitwise_not max clamp clamp_ relu relu_ floor floor_divide remainder
-        lift_fresh alias""".split()  # noqa: SIM905
+        lift_fresh detach_ resolve_conj resolve_neg alias resize_ set_""".split()  # noqa: SIM905
 )
 # fvcore supports these even where they multiply nothing, as in an einsum that only transposes.
 _PRODUCTS = frozenset({CONVOLUTION, *(f"aten::{name}" for name in ("linear", "matmul", "einsum"))})

@@ -33,10 +33,19 @@ _PADDED_CONVOLUTION = "aten::_convolution_mode"
 _KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = torch._C._dispatch_key_parse(_KEY_NAME)  # type: ignore[arg-type]
 _KEYS = torch._C.DispatchKeySet(_KEY)
-# The tracer showed these as the operators that they call, and handles are written for those.
-_SHOWN_BY_PARTS = re.compile(r"aten::(conv(_transpose)?\dd|convolution|(lstm|gru|rnn_tanh|rnn_relu)_cell)")
-# torch makes a Parameter or another subclass from their results, which Python must not have seen before.
-_MAKE_SUBCLASSES = ("aten::detach", "aten::alias")
+# These get no kernel, so that what they call is recorded in their place, as it was by the tracer.
+_SHOWN_BY_PARTS = re.compile(
+    r"""aten::(
+    conv(_transpose)?\dd | convolution | (lstm|gru|rnn_tanh|rnn_relu)_cell
+    # Other names of an operator.
+    | linalg_matmul | ger | concat(enate)? | row_stack | swap(dims|axes) | moveaxis
+    | (absolute|clip|negative|subtract|multiply|(true_)?divide|(greater|less)(_equal)?|not_equal|fix)_?
+    | arc(sin|cos|tan)[h2]?_? | special_(erf(c|inv)?|exp(it|2|m1)|log(it|1p|sumexp)|(log_)?softmax|round|sinc)
+    # torch makes a Parameter or another subclass from their results, which Python must not have seen before.
+    | detach | alias
+    )""",
+    re.VERBOSE,
+)
 
 
 @dataclass
@@ -207,11 +216,7 @@ class _Kernels:
     def _add(self, full_name: str) -> None:
         qualified, _, overload = full_name.partition(".")
         namespace, _, name = qualified.partition("::")
-        if (
-            namespace in UNLISTED_NAMESPACES
-            or qualified in _MAKE_SUBCLASSES
-            or _SHOWN_BY_PARTS.fullmatch(qualified)
-        ):
+        if namespace in UNLISTED_NAMESPACES or _SHOWN_BY_PARTS.fullmatch(qualified):
             return
         try:
             schema = torch._C._dispatch_find_schema_or_throw(qualified, overload).schema()

@@ -138,7 +138,7 @@ class Analysis:
                 if self._warn_trace == "none":
                     warnings.simplefilter("ignore")
                 args = self._inputs if are_several else (self._inputs,)
-                run = run_forward(self._model, args, described=self._op_handles)
+                run = run_forward(self._model, args, described=self._op_handles, copy_on_write=True)
             modules = dict(self._model.named_modules())
             self._stats = statistics.add_up(
                 run.operators,

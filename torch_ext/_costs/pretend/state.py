@@ -6,7 +6,7 @@ import random
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import ModuleType, NoneType
 from typing import Any
 
@@ -57,7 +57,8 @@ def state_of(model: nn.Module, inputs: Any) -> list[Any]:
 
 
 @contextmanager
-def preserved(model: nn.Module, state: list[Any]) -> Iterator[None]:
+def preserved(model: nn.Module, state: list[Any], *, copy_on_write: bool = False) -> Iterator[None]:
+    """`copy_on_write` saves copying the weights, but misses a kernel that writes one through its pointer."""
     from torch_ext._costs.pretend.wrappers import fsdp1, fsdp2
 
     snapshot = Snapshot()
@@ -82,9 +83,9 @@ def preserved(model: nn.Module, state: list[Any]) -> Iterator[None]:
                 shards += fsdp1.hidden_tensors(snapshot, module) + fsdp2.hidden_tensors(module)
             for tensor in filter(snapshot.is_new, tensors + shards):
                 # FSDP frees weights without an op.
-                can_wait = isinstance(tensor, nn.Parameter) and not shards
+                can_wait = copy_on_write and isinstance(tensor, nn.Parameter) and not shards
                 _keep_tensor(snapshot, tensor, on_write if can_wait else None)
-        with on_write:
+        with on_write if on_write.waiting else nullcontext():
             yield
     finally:
         with modes_replaced([]):
@@ -114,11 +115,10 @@ class _CopyOnWrite(EagerMode):
         kwargs = kwargs or {}
         if any(map(is_wrapper, types)):
             return NotImplemented
-        if self.waiting:
-            for tensor in _exposed_to_writes(func, args, kwargs):
-                for data in self.waiting.pop(_storage_of(tensor), ()):
-                    with modes_replaced([]):
-                        keep_values(self._snapshot, data)
+        for tensor in _exposed_to_writes(func, args, kwargs):
+            for data in self.waiting.pop(_storage_of(tensor), ()):
+                with modes_replaced([]):
+                    keep_values(self._snapshot, data)
         return func(*args, **kwargs)
 
 
