@@ -1,4 +1,4 @@
-"""Compares three layouts of a Llama of 7 billion parameters on 64 ranks, from one process and with no GPU.
+"""Compares three layouts of a Llama of 7 billion parameters on 64 ranks, on one machine and with no GPU.
 
     python examples/llama_layouts.py
     python -m torch_ext plan examples/llama_layouts.py:fsdp --world-size 1024 --ranks 0
@@ -30,6 +30,7 @@ class Config:
     vocabulary: int = 32000
     length: int = 4096
     dtype: torch.dtype = torch.bfloat16
+    device: str = "cuda"
 
 
 LLAMA_7B = Config()
@@ -49,7 +50,9 @@ CLUSTER = torch_ext.Hardware(
 def rotate(x):
     """Rotary position embedding of [batch, heads, length, head]."""
     length, half = x.size(-2), x.size(-1) // 2
-    angles = torch.outer(torch.arange(length), 10000 ** -(torch.arange(half) / half))
+    angles = torch.outer(
+        torch.arange(length, device=x.device), 10000 ** -(torch.arange(half, device=x.device) / half)
+    )
     cos, sin, (first, second) = angles.cos().to(x.dtype), angles.sin().to(x.dtype), x.chunk(2, -1)
     return torch.cat([first * cos - second * sin, first * sin + second * cos], -1)
 
@@ -110,7 +113,9 @@ def training(model, config, sequences, forward_and_backward=None):
     optimizer = torch.optim.AdamW(model.parameters())
 
     def step():
-        tokens, targets = torch.randint(config.vocabulary, (2, sequences, config.length))
+        tokens, targets = torch.randint(
+            config.vocabulary, (2, sequences, config.length), device=config.device
+        )
         if forward_and_backward:
             forward_and_backward(tokens, targets)
         else:
@@ -130,20 +135,22 @@ def pipelined(schedule, stage):
 
 
 def fsdp(config=LLAMA_7B):
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = init_device_mesh(config.device, (dist.get_world_size(),))
     return training(shard(llama(config), mesh, config), config, sequences=1)
 
 
 def fsdp_and_tensor_parallel(config=LLAMA_7B, ways=8):
-    mesh = init_device_mesh("cpu", (dist.get_world_size() // ways, ways), mesh_dim_names=("dp", "tp"))
+    mesh = init_device_mesh(config.device, (dist.get_world_size() // ways, ways), mesh_dim_names=("dp", "tp"))
     return training(shard(split(llama(config), mesh["tp"]), mesh["dp"], config), config, sequences=ways)
 
 
 def fsdp_and_pipeline(config=LLAMA_7B, stages=4):
-    mesh = init_device_mesh("cpu", (stages, dist.get_world_size() // stages), mesh_dim_names=("pp", "dp"))
+    mesh = init_device_mesh(
+        config.device, (stages, dist.get_world_size() // stages), mesh_dim_names=("pp", "dp")
+    )
     index = mesh["pp"].get_local_rank()
     model = shard(llama(config, index, stages), mesh["dp"], config, reshard_after_forward=False)
-    stage = PipelineStage(model, index, stages, torch.device("cpu"), group=mesh["pp"].get_group())
+    stage = PipelineStage(model, index, stages, torch.device(config.device), group=mesh["pp"].get_group())
     schedule = Schedule1F1B(stage, n_microbatches=stages, loss_fn=loss_of)
     return training(model, config, stages, pipelined(schedule, stage))
 

@@ -21,9 +21,11 @@ from torch_ext._costs.pretend.dry_run import Logger
 from torch_ext._costs.pretend.world import World
 
 RANKS = 4
-SMALL = llama.Config(layers=1, width=128, hidden=384, head=32, vocabulary=512, length=64, dtype=torch.float32)
+SMALL = llama.Config(
+    layers=1, width=128, hidden=384, head=32, vocabulary=512, length=64, dtype=torch.float32, device="cpu"
+)
 LARGE = llama.Config(
-    layers=2, width=512, hidden=1536, head=64, vocabulary=4096, length=256, dtype=torch.float32
+    layers=2, width=512, hidden=1536, head=64, vocabulary=4096, length=256, dtype=torch.float32, device="cpu"
 )
 
 

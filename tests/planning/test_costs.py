@@ -38,6 +38,7 @@ def one_rank(make, world_size=4):
     return plan.ranks[0]
 
 
+@pytest.mark.slow
 def test_plans_equal_four_real_ranks():
     setups = {name: functools.partial(layout, real_runs.SMALL) for name, layout in real_runs.LAYOUTS.items()}
     real = run_ranks(
@@ -200,11 +201,11 @@ def test_a_call_in_backward_belongs_to_the_module_whose_gradient_it_is():
         (pipelining.ScheduleZBVZeroBubble, [[0, 5], [1, 4], [2, 3]]),
     ],
 )
-def test_a_stage_learns_its_shapes_from_its_own_pipeline_only(kind, stages):
-    ran, count = set(), 3 * len(stages[0])
+def test_a_stage_learns_its_shapes_from_its_own_pipeline_only(kind, stages, capsys):
+    count = 3 * len(stages[0])
 
     def setup():
-        ran.add(dist.get_rank())
+        print(f"{dist.get_rank()} ", end="")
         mesh = init_device_mesh("cpu", (3, 8), mesh_dim_names=("pp", "dp"))["pp"]
         own = [
             pipelining.PipelineStage(layers(1), index, count, torch.device("cpu"), group=mesh.get_group())
@@ -215,7 +216,7 @@ def test_a_stage_learns_its_shapes_from_its_own_pipeline_only(kind, stages):
         return lambda: schedule.step(*[x][: own[0].is_first], target=x if own[-1].is_last else None)
 
     plan = torch_ext.plan(setup, 24, [10])
-    assert (plan.problems, ran) == ([], {2, 10, 18})
+    assert (plan.problems, set(map(int, capsys.readouterr().out.split()))) == ([], {2, 10, 18})
     (rank,), products = plan.ranks, 6 * len(stages[1]) * PRODUCT
     assert rank.flops == {"forward": products, "backward": 2 * products, "optimizer": 0}
     calls = [(call.kind, call.phase, call.input_bytes + call.output_bytes) for call in rank.collectives]
@@ -242,3 +243,35 @@ def test_an_op_that_may_be_heavy_is_reported():
     with pytest.warns(UserWarning, match="leaves out ops that may be heavy: aten::_fft_r2c"):
         plan = plan_of(lambda rank: torch.fft.rfft(torch.randn(8)), 1)
     assert "Warning: the count leaves out" in str(plan)
+
+
+class Heads(nn.ModuleList):
+    def forward(self, x):
+        return self[dist.get_rank() % 2](x)
+
+
+@pytest.mark.parametrize("options", [{"find_unused_parameters": True}, {"static_graph": True}])
+def test_weights_that_only_a_peer_uses_get_gradients(options):
+    rank = one_rank(lambda: DistributedDataParallel(Heads(layers(3)), **options), 2)
+    assert (rank.memory["gradients"], rank.memory["optimizer_state"]) == (2 * WEIGHT, 2 * (2 * WEIGHT + 4))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_packed_sequence_and_an_encoder_with_a_padding_mask(device):
+    def packed():
+        lstm, x = nn.LSTM(6, 9).to(device), torch.randn(3, 7, 6, device=device, requires_grad=True)
+        sequence = nn.utils.rnn.pack_padded_sequence(x, [4, 7, 2], batch_first=True, enforce_sorted=False)
+        output, lengths = nn.utils.rnn.pad_packed_sequence(lstm(sequence)[0], batch_first=True)
+        assert (output.shape, lengths.tolist()) == ((3, 7, 9), [4, 7, 2])
+        output.sum().backward()
+
+    @torch.inference_mode()
+    def encoded():
+        encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1)
+        padding = torch.arange(5, device=device) >= torch.tensor([[5], [3]], device=device)
+        encoder.to(device).eval()(torch.randn(2, 5, 16, device=device), src_key_padding_mask=padding)
+
+    flops = [
+        torch_ext.plan(lambda s=step: s, 1, warmup=0).ranks[0].flops["forward"] for step in (packed, encoded)
+    ]
+    assert flops == [2 * 13 * 4 * 9 * (6 + 9), 2 * (8 * (4 * 16 * 16 + 2 * 16 * 32) + 2 * (25 + 9) * 16)]

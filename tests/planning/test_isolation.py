@@ -1,5 +1,6 @@
 """A plan refuses bad arguments, and leaves the process as it found it."""
 
+import functools
 import gc
 import os
 import random
@@ -16,7 +17,7 @@ from torch.utils import _python_dispatch
 import torch_ext
 from tests.ranks import run_ranks
 
-from .tools import plan_of
+from .tools import plan_of, results_of
 
 
 def idle():
@@ -41,7 +42,7 @@ def idle():
         ((idle, 2, 1), TypeError, "a list of ranks"),
         ((idle, 2, "some"), ValueError, "a list of ranks"),
         ((lambda: torch_ext.plan(idle, 2), 2), RuntimeError, "inside a plan"),
-        ((lambda: dist.broadcast(torch.ones(1), group_src=2), 2), ValueError, "root of broadcast is 2"),
+        ((lambda: dist.broadcast(torch.ones(1), group_src=2), 2), ValueError, "root rank 2 is outside"),
     ],
 )
 def test_bad_arguments(arguments, error, text):
@@ -55,34 +56,49 @@ def test_ranks_as_people_write_them():
 
 
 def test_tensors_from_outside_are_read_but_never_written():
-    data, model, seen = torch.ones(3), nn.Linear(3, 3), []
+    data, model = torch.ones(3).share_memory_(), nn.Linear(3, 3)
 
     def step(rank):
         data.add_(rank)
         dist.all_reduce(data)
-        seen.append(data[0].item())
+        return data[0].item(), data.tolist()
 
-    plan_of(step, 2, warmup=0)
-    assert (seen, data.tolist()) == ([3, 3], [1, 1, 1])
+    assert results_of(step, 2)[1] == {0: [3, [3, 3, 3]], 1: [3, [3, 3, 3]]}
+    assert data.tolist() == [1, 1, 1]
     with pytest.raises(ValueError, match=r"test_isolation\.py:\d+.* Build the model inside setup"):
         plan_of(lambda rank: model(data).sum().backward())
     assert model.weight.grad is None
 
 
-def test_each_rank_has_its_own_random_state_and_default_dtype():
-    seen = {}
+def test_each_rank_has_its_own_globals_random_state_and_default_dtype():
+    seen = []
 
     def step(rank):
+        seen.append(rank)
         random.seed(rank)
         torch.set_default_dtype((torch.float64, torch.bfloat16)[rank])
         dist.all_gather_object([None] * 2, rank)
-        seen[rank] = random.random(), torch.ones(1).dtype
+        return seen, random.random(), str(torch.ones(1).dtype)
 
-    plan_of(step, 2)
-    assert seen == {
-        0: (random.Random(0).random(), torch.float64),
-        1: (random.Random(1).random(), torch.bfloat16),
+    assert results_of(step, 2)[1] == {
+        0: [[0], random.Random(0).random(), "torch.float64"],
+        1: [[1], random.Random(1).random(), "torch.bfloat16"],
     }
+    assert seen == []
+
+
+def test_a_rank_that_dies_is_named():
+    with pytest.raises(RuntimeError, match="pretend rank 1 died"):
+        plan_of(lambda rank: rank == 1 and os.kill(os.getpid(), signal.SIGKILL), 2)
+
+
+def test_an_error_of_a_class_that_the_caller_lacks_keeps_its_text_and_line():
+    def step(rank):
+        raise type("Local", (Exception,), {})("too wide")
+
+    with pytest.raises(RuntimeError, match="Local: too wide") as raised:
+        plan_of(step, 1)
+    assert "test_isolation.py" in str(raised.value.__cause__)
 
 
 def state():
@@ -100,8 +116,8 @@ def state():
     )
 
 
-def interrupt():
-    os.kill(os.getpid(), signal.SIGINT)
+def interrupt(caller):
+    os.kill(caller, signal.SIGINT)
     while True:
         torch.ones(1)
 
@@ -134,10 +150,21 @@ def test_a_live_job_goes_on_however_the_plan_ends():
                 ending_in(lambda: 1 / 0)
             assert raised.value.__notes__ == ["myext: raised on rank 1 of a plan for 2 ranks"]
             with pytest.raises(KeyboardInterrupt):
-                ending_in(interrupt)
+                ending_in(functools.partial(interrupt, os.getpid()))
             with pytest.raises(RuntimeError, match="made outside the plan"):
                 ending_in(lambda: group.allreduce([torch.ones(1)]))
         assert state() == before
         return functional.all_reduce(torch.tensor([rank + 1]), "sum", group).tolist()
 
     assert run_ranks(body, 2) == [[3], [3]]
+
+
+@pytest.mark.slow
+def test_a_process_in_which_torch_refuses_to_fork_autograd():
+    def body(rank):
+        torch.utils.backend_registration._setup_privateuseone_for_python_backend()  # Any device will do.
+        torch.ones(1, requires_grad=True).sum().backward()
+        plan = plan_of(lambda rank: nn.Linear(2, 3).cuda()(torch.ones(2).cuda()).sum().backward(), 1)
+        return plan.ranks[0].flops["backward"]
+
+    assert run_ranks(body, 1, backend=None) == [12]

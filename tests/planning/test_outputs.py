@@ -228,7 +228,9 @@ def test_the_command_estimates_and_traces(command):
 @pytest.mark.parametrize(
     ("line", "text"),
     [
-        ("train.py", "not FILE:FUNCTION"),
+        ("absent.py", "no file 'absent.py'"),
+        ("train.py:setup --memory 80", "not a size"),
+        ("train.py:setup --json /dev/full", "cannot write '/dev/full': No space"),
         ("absent.py:setup", "no file 'absent.py'"),
         ("train.py:absent", "no function 'absent'"),
         ("train.py:leaves", "SystemExit"),
@@ -243,6 +245,7 @@ def test_the_command_names_its_errors(command, line, text):
     assert (status, text in error) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_example_compares_three_layouts(capsys):
     llama_layouts.main(
         llama_layouts.Config(layers=4, width=256, hidden=512, head=32, vocabulary=64, length=16)

@@ -294,11 +294,11 @@ def test_independent_mistakes_are_each_named():
 
 
 def test_a_message_about_many_ranks_stays_short():
-    (problem,) = plan_of(lambda rank: dist.broadcast(ones(1), int(rank == 70)), 100).problems
+    (problem,) = plan_of(lambda rank: dist.broadcast(ones(1), int(rank == 7)), 12).problems
     rows = problem.message.splitlines()
     assert [row.split(" at ")[0] for row in rows[1:]] == [
-        "  rank 70: broadcast float32[1], root 1",
-        "  ranks 0-69, 71-99: broadcast float32[1], root 0",
+        "  rank 7: broadcast float32[1], root 1",
+        "  ranks 0-6, 8-11: broadcast float32[1], root 0",
     ]
 
 

@@ -1,7 +1,9 @@
-"""Constants carry their values between ranks, and other values are refused."""
+"""Known values travel between ranks. Others are guessed for a log, and refused for a shape."""
 
+import json
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,7 +13,7 @@ from torch import nn
 import torch_ext
 from tests.ranks import run_ranks
 
-from .tools import marked_lines, plan_of
+from .tools import marked_lines, plan_of, result_of, results_of
 
 
 def exchange(rank):
@@ -57,48 +59,97 @@ def exchange(rank):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_ranks_read_what_real_ranks_do():
-    real, pretend = run_ranks(exchange, 3), {}
+    real = json.loads(json.dumps(run_ranks(exchange, 3)))
     for ranks in ("all", [1]):
-        plan = plan_of(lambda rank: pretend.update({rank: exchange(rank)}), 3, ranks, warmup=0)
-        assert plan.problems == []
+        plan, pretend = results_of(exchange, 3, ranks)
+        assert (plan.problems, plan.guesses) == ([], [])
         assert [pretend.pop(each.rank) for each in plan.ranks] == [real[each.rank] for each in plan.ranks]
 
 
-def test_only_the_ranks_whose_values_are_read_run_and_only_as_far_as_needed():
-    events = []
-
+def test_only_the_ranks_whose_values_are_read_run_and_only_as_far_as_needed(capsys):
     def setup():
-        events.append(("setup", dist.get_rank()))
+        print("setup", dist.get_rank())
         size, tokens = torch.tensor([dist.get_rank()]), torch.tensor(7.0)
         dist.broadcast(size, 5)
         dist.all_reduce(tokens)
         x = torch.randn(size.item(), 2) / tokens
-        events.append(("done", dist.get_rank()))
+        print("done", dist.get_rank())
         return lambda: x @ x.T
 
     assert torch_ext.plan(setup, 1024).ranks[0].flops["forward"] == 2 * 5 * 5 * 2
-    assert events == [("setup", 0), ("setup", 5), ("done", 0)]
+    assert capsys.readouterr().out.splitlines() == ["setup 0", "setup 5", "done 0"]
 
 
 def test_a_long_chain_of_values():
     def step(rank):
         count = torch.zeros(())
+        dist.all_reduce(count)
         for _ in range(1100):
             count += 1
-        assert count.item() == 1100
+        dist.all_reduce(count)
+        return count.item()
 
-    assert plan_of(step, 1, warmup=0).problems == []
+    assert results_of(step)[1] == {0: 1100}
 
 
-def test_a_loss_may_be_logged(capsys):
+def test_random_draws_on_the_cpu_are_those_of_a_real_run():
+    def draw():
+        torch.manual_seed(3)
+        own = torch.Generator().manual_seed(4)
+        return [
+            torch.randperm(9, generator=own).tolist(),
+            torch.randint(99, (3,)).tolist(),
+            torch.rand(()).item(),
+        ]
+
+    with torch.random.fork_rng(devices=[]):
+        assert result_of(draw) == draw()
+
+
+def average(loss):
+    total = torch.tensor([loss.item(), (loss > 0).sum().item()], device="cuda")
+    dist.all_reduce(total)
+    return (total[0] / total[1]).item()
+
+
+def stop_together(loss):
+    flag = torch.zeros((), device="cuda")
+    flag += (~loss.isfinite()).float()
+    dist.all_reduce(flag, dist.ReduceOp.MAX)
+    return flag.item() == 0
+
+
+READS = [
+    lambda loss: f"{loss:.1f} {loss.item():.2f} {float(loss)} {loss}" == "1.0 1.00 1.0 1.0",
+    lambda loss: "%.1f %d %d" % (loss, loss.item(), (loss > 0).sum()) == "1.0 1 1",  # noqa: UP031
+    lambda loss: f"{(loss > 0).sum().item():d} {loss!r}" == "1 tensor(1.)",
+    lambda loss: json.dumps([round(0.0 + loss.item() / 4, 2), *loss[None].tolist()]) == "[0.25, 1.0]",
+    lambda loss: (loss.expand(2).long().cpu().numpy() == [1, 2]).mean() == 0.5,
+    lambda loss: np.mean([loss.item(), loss.detach().cpu().numpy()]) == 1,
+    lambda loss: math.isfinite(loss) and not math.isnan(loss.item()) and math.exp(loss.item()) > 1,
+    lambda loss: torch.isfinite(loss) and not torch.isnan(loss) and not loss.isinf() and loss == loss,
+    lambda loss: loss.expand(999, 999).isfinite().all() and not loss.expand(999, 999).isnan().any(),
+    lambda loss: torch.stack([loss, loss]).isnan().sum().item() == 0,
+    lambda loss: 0.01 < loss < 1e4 and loss < torch.tensor(math.inf) and not loss.item() > 100,
+    lambda loss: torch.allclose(loss, loss) and (torch.ones(2) * loss.item()).shape == (2,),
+    lambda loss: torch.tensor([loss, loss]).shape == torch.tensor([(loss > 0).sum(), 3]).shape,
+    lambda loss: 5 / (loss < 0).sum().item() > 0,
+    average,
+    stop_together,
+]
+
+
+def test_the_loss_may_be_read_in_any_spelling_and_no_peer_runs_for_it():
     def step(rank):
-        loss = nn.Linear(2, 2)(torch.ones(2)).sum()
-        dist.all_reduce(loss)
-        total = 0.0 + round(loss.item() / 4, 2)
-        print(f"{total:.3f} {loss:.1f} {(loss * total).expand(2).tolist()}")
+        loss = nn.Linear(2, 2).cuda()(torch.ones(2, device="cuda")).sum()
+        dist.all_reduce(loss.detach())
+        return [bool(read(loss)) for read in READS]
 
-    plan_of(step, ranks=[0], warmup=0)
-    assert capsys.readouterr().out == "? ? [?, ?]\n"
+    plan, results = results_of(step, 1024, [0])
+    assert results == {0: [True] * len(READS)}
+    lines = {guess.split(",")[0] for guess in plan.guesses}
+    assert lines >= {f"{__file__}:{read.__code__.co_firstlineno}" for read in READS[:-2]}
+    assert plan.guesses[0] in str(plan)
 
 
 def received():
@@ -125,36 +176,54 @@ def running_mean():
     return norm.running_mean
 
 
+def computed():
+    return nn.Linear(3, 3)(torch.ones(3)).detach()
+
+
 USES = [
-    lambda x: 1 if x.sum() > 0 else 0,  # here
-    lambda x: x.sum().item() > 0,  # here
-    lambda x: math.isnan(x[1].item() * 2),  # here
+    lambda x: x[x > 0],  # here
     lambda x: range(int(x.sum())),  # here
+    lambda x: int(x.sum().item()),  # here
+    lambda x: range(x.long().sum().item() + 1),  # here
+    lambda x: x[: x.long().sum().item()],  # here
+    lambda x: x[: x.long().sum()],  # here
     lambda x: torch.zeros(x.long().sum()),  # here
     lambda x: torch.zeros(2, x.long().sum().item()),  # here
+    lambda x: torch.arange(x.long().sum().item()),  # here
+    lambda x: torch.arange(x.sum()),  # here
     lambda x: torch.ones(9).split(x.long().tolist()),  # here
-    lambda x: x[x > 0],  # here
+    lambda x: torch.ones(9).split(x.long().numpy().tolist()),  # here
+    lambda x: torch.ones(1).repeat_interleave(torch.tensor([x.long().sum().item()])),  # here
     lambda x: x.nonzero(),  # here
     lambda x: x.unique(),  # here
     lambda x: x.repeat_interleave(x.long()),  # here
-    lambda x: torch.equal(x, x + 1),  # here
-    lambda x: torch.allclose(x, x + 1),  # here
-    lambda x: x.numpy(),  # here
-    lambda x: torch.tensor([x.sum().item()]),  # here
-    lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),  # here
+    lambda x: nn.utils.rnn.pack_padded_sequence(torch.ones(3, 3), x.long()),  # here
 ]
-
-
-@pytest.mark.parametrize(
-    ("make", "use"),
-    [
-        *((lambda: torch.randn(3), use) for use in USES),
-        *(
-            (make, USES[0])
-            for make in (lambda: torch.empty(3), received, pickled, overwritten_in_part, running_mean)
-        ),
-    ],
+UNKNOWN = (
+    lambda: torch.randn(3),
+    lambda: torch.empty(3),
+    received,
+    pickled,
+    overwritten_in_part,
+    running_mean,
 )
-def test_code_that_depends_on_a_fake_value_is_refused(make, use):
-    with pytest.raises(RuntimeError, match=f"{marked_lines(use)[0]}.* depends on the value of a fake tensor"):
-        plan_of(lambda rank: use(make()), 2, [0])
+
+
+def test_a_shape_that_depends_on_an_unknown_value_is_refused():
+    cases = [*((computed, use) for use in USES), *((make, USES[0]) for make in UNKNOWN)]
+
+    def refusal(make, use):
+        try:
+            use(make())
+        except Exception as error:
+            return str(error)
+
+    _, results = results_of(lambda rank: [refusal(*case) for case in cases], 2, [0])
+    for (make, use), text in zip(cases, results[0], strict=True):
+        assert f"{marked_lines(use)[0]}, from" in str(text) and "the value of a fake tensor" in text, (
+            make,
+            text,
+            marked_lines(use),
+        )
+    with pytest.raises(RuntimeError, match=f"{marked_lines(USES[0])[0]}.* depends on the value of a fake"):
+        plan_of(lambda rank: USES[0](computed()), 1)

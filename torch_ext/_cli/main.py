@@ -31,7 +31,7 @@ def main() -> int:
         ("bench", bench.main, "time myext beside gloo and Open MPI"),
         ("doctor", _doctor, "check this installation, alone or under torchrun"),
         ("survive", survive.main, "run a script under torchrun so that a rank's death does not end the job"),
-        ("plan", plan.main, "cost and check a training step of any number of ranks"),
+        ("plan", plan.main, "cost and check a training script at any number of ranks"),
     ):
         parsers[name] = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         parsers[name].set_defaults(run=run)
@@ -39,7 +39,10 @@ def main() -> int:
     bench.add_arguments(parsers["bench"])
     survive.add_arguments(parsers["survive"])
     plan.add_arguments(parsers["plan"])
-    arguments = parser.parse_args()
+    words, passed_on = sys.argv[1:], []
+    if words[:1] == ["plan"] and "--" in words:  # argparse cannot leave the rest to a script.
+        words, passed_on = words[: words.index("--")], words[words.index("--") + 1 :]
+    arguments = parser.parse_args(words, argparse.Namespace(passed_on=passed_on))
     register()
     try:
         return arguments.run(arguments)

@@ -5,10 +5,8 @@ from dataclasses import dataclass, field
 
 from torch_ext._costs.plan.values import Lazy
 from torch_ext._costs.pretend.collective import Collective
+from torch_ext._graphs.calls.flows import Counts, Flow
 from torch_ext._text import spell_briefly
-
-Counts = int | tuple[int, ...] | None
-"""Elements for or from each member of a group: the same for all, one by one, or nothing to compare."""
 
 
 @dataclass(eq=False)
@@ -26,7 +24,7 @@ class Group:
 
 @dataclass(eq=False)
 class Meeting:
-    """The members' calls that have the same place in their group's order, by rank."""
+    """The members' calls that have the same position in their group's order, by rank."""
 
     calls: dict[int, "Posted"] = field(default_factory=dict)
     sums: dict[int, Lazy] = field(default_factory=dict)
@@ -37,8 +35,8 @@ class Signature:
     text: str
     common: object
     """What all members of a collective, or both ends of a message, must agree on."""
-    gives: Counts = None
-    takes: Counts = None
+    gives: Counts | None = None
+    takes: Counts | None = None
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -47,17 +45,20 @@ class Posted:
 
     rank: int
     index: int
-    """This rank's place in the group."""
+    """This rank's index in the group."""
+    number: int
+    """Among all the calls of this rank."""
     group: Group
     kind: str
     signature: Signature
-    place: str
+    line: str
     stream: int
     peer: int | None = None
     """Of a message. None in a recv from any source, until its sender is chosen."""
     tag: int = 0
+    flow: Flow | None = None
+    reduce_op: str = "SUM"
     values: Sequence[Lazy | None] = ()
-    splits: Sequence[int] = ()
     meeting: Meeting | None = None
     partner: "Posted | None" = None
     cost: Collective | None = None

@@ -1,12 +1,6 @@
-"""What a plan patches in torch while it lasts, to see what does not reach the dispatcher.
+"""What a plan patches in torch, to see what does not reach the dispatcher."""
 
-Only the threads of pretend ranks get the replacements.
-"""
-
-import functools
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,28 +9,32 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from torch_ext._compat.dispatch import outside_all_modes, tree_leaves
+from torch_ext._compat.dispatch import tree_leaves
+from torch_ext._compat.imports import when_imported
 from torch_ext._compat.modes import modes_replaced
-from torch_ext._compat.patch import Patch
-from torch_ext._costs.plan import training
+from torch_ext._costs.plan import patching, sequences, training
 from torch_ext._costs.plan.calls import WatchedFuture
-from torch_ext._costs.plan.events import Signature
+from torch_ext._costs.plan.events import Compute, Signature
 from torch_ext._costs.plan.rank import Rank
-from torch_ext._costs.plan.unknown import UnknownNumber, ValueNeeded
-from torch_ext._costs.pretend.fakes import FakeTensor
-from torch_ext._graphs.calls.callers import object_collective
+from torch_ext._costs.plan.steps import Steps
+
+_TRANSFORMERS = "transformers.utils.import_utils"
 
 
-class _Thread(threading.local):
-    rank: Rank | None = None
-
-
-thread = _Thread()
+class Current:
+    steps: Steps
 
 
 def _note_module(rank: Rank, original: Callable, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
     original(module, *args, **kwargs)
     rank.scopes.modules[id(module)] = module
+
+
+def _note_optimizer(
+    rank: Rank, original: Callable, optimizer: Optimizer, /, *args: Any, **kwargs: Any
+) -> None:
+    original(optimizer, *args, **kwargs)
+    Current.steps.optimizers.add(optimizer)
 
 
 def _call_module(rank: Rank, original: Callable, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -50,47 +48,6 @@ def _resize(rank: Rank, original: Callable, storage: torch.UntypedStorage, size:
         rank.memory.resize(block, size, rank.current_compute())
         block.mark("parameters")  # This is how FSDP frees gathered weights, and takes their memory again.
     return result
-
-
-def _item(rank: Rank, original: Callable, tensor: Tensor) -> Any:
-    try:
-        return original(tensor)
-    except ValueNeeded:
-        rank.tensors.refusal = None
-        return UnknownNumber()
-
-
-def _tolist(rank: Rank, original: Callable, tensor: Tensor) -> Any:
-    if (value := rank.tensors.value(tensor)) is not None:
-        with outside_all_modes():
-            return value.tolist()
-    return functools.reduce(lambda inner, size: [inner] * size, reversed(tensor.shape), UnknownNumber())  # type: ignore[arg-type, return-value]
-
-
-def _numpy(rank: Rank, original: Callable, tensor: Tensor, **options: Any) -> Any:
-    if (value := rank.tensors.value(tensor)) is None:
-        raise rank.tensors.refuse("it calls numpy()")
-    with outside_all_modes():
-        return value.numpy().copy()
-
-
-def _format(rank: Rank, original: Callable, tensor: Tensor, spec: str) -> str:
-    return format(tensor.item(), spec) if tensor.dim() == 0 else original(tensor, spec)
-
-
-def _pickle(rank: Rank, original: Callable, tensor: Tensor, protocol: int) -> Any:
-    if (value := rank.tensors.value(tensor)) is not None:
-        with outside_all_modes():
-            return value.clone().__reduce_ex__(protocol)
-    if object_collective() is None:
-        raise rank.tensors.refuse("it pickles or saves one")
-    return _unpickle, (tensor.shape, tensor.dtype, tensor.device)
-
-
-def _unpickle(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    assert thread.rank is not None
-    with outside_all_modes():
-        return thread.rank.tensors.empty(shape, dtype, device, thread.rank.current_compute())
 
 
 def _wait(rank: Rank, original: Callable, work: dist.Work, *args: Any, **kwargs: Any) -> Any:
@@ -108,7 +65,7 @@ def _result(rank: Rank, original: Callable, work: dist.Work) -> Any:
 
 
 def _source_rank(rank: Rank, original: Callable, work: dist.Work) -> int:
-    return rank.job.source_of(posted) if (posted := rank.calls.posted_for(work)) else original(work)
+    return rank.calls.source_of(posted) if (posted := rank.calls.posted_for(work)) else original(work)
 
 
 def _compare_shapes(
@@ -135,6 +92,19 @@ def _export(rank: Rank, original: Callable, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
+def _encode(rank: Rank, original: Callable, *args: Any, **kwargs: Any) -> Tensor:
+    share, start = sequences.unpadded_share(*args, **kwargs), len(rank.timeline.log)
+    output = original(*args, **kwargs)
+    total = 0  # Rounded as a running sum, so that the sum is exact.
+    for event in rank.timeline.log[start:]:
+        if isinstance(event, Compute):
+            total, event.flops = (
+                total + event.flops,
+                round(share * (total + event.flops)) - round(share * total),
+            )
+    return output
+
+
 def _on_streams(method: Callable[..., Any]) -> Callable[..., Any]:
     return lambda rank, original, *args, **kwargs: method(rank.timeline, *args, **kwargs)
 
@@ -143,17 +113,12 @@ def _record_event(timeline: Any, stream: Any) -> Any:
     return timeline.record(torch.cpu.Event(), stream)
 
 
-_HOOKS: dict[tuple[Any, str], Callable[..., Any]] = {
+_HOOKS: patching.Hooks = {
     (nn.Module, "__init__"): _note_module,
     (nn.Module, "__setstate__"): _note_module,
     training.MODULE_CALL: _call_module,
     (torch.UntypedStorage, "resize_"): _resize,
-    **{(kind, "item"): _item for kind in training.TENSOR_CLASSES},
-    (FakeTensor, "tolist"): _tolist,
-    (FakeTensor, "numpy"): _numpy,
-    (FakeTensor, "__format__"): _format,
-    (FakeTensor, "__reduce_ex__"): _pickle,
-    (FakeTensor, "data_ptr"): lambda *_: 0,  # deepcopy asks, and would be warned.
+    (Optimizer, "__init__"): _note_optimizer,
     (dist.Work, "wait"): _wait,
     (dist.Work, "is_completed"): _wait,  # The caller goes on to use the result.
     (dist.Work, "get_future"): _get_future,
@@ -161,9 +126,9 @@ _HOOKS: dict[tuple[Any, str], Callable[..., Any]] = {
     training.SOURCE_RANK: _source_rank,
     training.DDP_SHAPE_CHECK: _compare_shapes,
     training.DDP_BUCKET_ORDER: _order_buckets,
+    (nn.TransformerEncoder, "forward"): _encode,
+    training.NESTING_CHECK: lambda *_: False,
     (torch.export, "export"): _export,
-    # It would serve the whole process, and in torch 2.11 it is freed when the rank's thread ends.
-    training.FAKE_CUDA_GUARD: lambda *_: None,
     # It draws again until all values are in range.
     training.TRUNCATED_NORMAL: lambda rank, original, tensor, *_, **__: nn.init.normal_(tensor),
     (torch.cpu.Stream, "record_event"): _on_streams(_record_event),
@@ -173,17 +138,11 @@ _HOOKS: dict[tuple[Any, str], Callable[..., Any]] = {
     ),
     (torch.cpu.Event, "record"): _on_streams(lambda log, event, stream=None: log.record(event, stream)),
     (torch.cpu.Event, "wait"): _on_streams(lambda log, event, stream=None: log.wait_for(event, stream)),
-    # FSDP2 asks for it when it has an event, which on a real CPU it never has.
-    (torch.accelerator, "current_stream"): lambda *_: torch.cpu.current_stream(),
 }
 
 
-def _patch(owner: Any, name: str, hook: Callable[..., Any]) -> Patch:
-    return Patch.wrapping(owner, name, hook, lambda: thread.rank)
-
-
 def _before_optimizer(optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if (rank := thread.rank) is None:
+    if (rank := Rank.current) is None:
         return None
     steps = rank.scopes.optimizer_steps
     steps.append(training.backward_pass())
@@ -205,17 +164,19 @@ def _before_optimizer(optimizer: Optimizer, args: tuple, kwargs: dict[str, Any])
 
 
 def _after_optimizer(optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> None:
-    if rank := thread.rank:
+    if rank := Rank.current:
         rank.scopes.optimizer_steps.pop()
         rank.mark_parameters([each for group in optimizer.param_groups for each in group["params"]])
-        rank.memory.mark(tree_leaves(list(optimizer.state.values())), "optimizer_state")
+        for parameter, state in optimizer.state.items():
+            owners = [block.module for block in rank.memory.blocks_of([parameter])]
+            rank.memory.mark(tree_leaves(state), "optimizer_state", *owners[:1])
+        if not rank.scopes.optimizer_steps:  # One optimizer may step others.
+            Current.steps.after_step_of(optimizer)
 
 
-@contextmanager
-def hooked() -> Iterator[None]:
-    with ExitStack() as stack:
-        for (owner, name), hook in _HOOKS.items():
-            stack.enter_context(_patch(owner, name, hook))
-        stack.enter_context(register_optimizer_step_pre_hook(_before_optimizer))
-        stack.enter_context(register_optimizer_step_post_hook(_after_optimizer))
-        yield
+def install() -> None:
+    patching.wrap(_HOOKS, lambda: Rank.current)
+    register_optimizer_step_pre_hook(_before_optimizer)
+    register_optimizer_step_post_hook(_after_optimizer)
+    # It would take fake tensors for a sign of tracing, and build attention masks that a real run skips.
+    when_imported(_TRANSFORMERS, lambda module: patching.replace(module, "is_fake_tensor", lambda _: False))

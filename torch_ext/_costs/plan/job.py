@@ -1,187 +1,239 @@
-"""The pretend job: which ranks must run, and what they get from each other."""
+"""The pretend job: which ranks must run, and what they get from each other.
+
+A rank stops only to read from others, so a plan starts no rank that it does not need.
+"""
 
 import functools
-from collections import defaultdict
+import os
+import sys
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from dataclasses import replace
+from multiprocessing.connection import Connection, wait
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from torch_ext._costs.plan.events import Event, Posted
+from torch_ext._costs.plan import exchange, wire
+from torch_ext._costs.plan.events import Event, Group, Meeting, Posted
+from torch_ext._costs.plan.exchange import NotYet
+from torch_ext._costs.plan.link import Failure, Outcome
 from torch_ext._costs.plan.matching import Matcher
-from torch_ext._costs.plan.places import current_place
 from torch_ext._costs.plan.play import Play
 from torch_ext._costs.plan.problems import Problem, problems_of
-from torch_ext._costs.plan.signatures import agree, fits
-from torch_ext._costs.plan.turns import Turns
-from torch_ext._costs.plan.values import CircularValue, Lazy, Steps, derived
-from torch_ext._graphs.calls.call import Call
+from torch_ext._costs.plan.processes import Start
+from torch_ext._costs.plan.values import CircularValue, Lazy, Output, all_of
 
-_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "SUM": torch.add,
-    "AVG": torch.add,
-    "PRODUCT": torch.mul,
-    "MIN": torch.minimum,
-    "MAX": torch.maximum,
-    "BAND": torch.bitwise_and,
-    "BOR": torch.bitwise_or,
-    "BXOR": torch.bitwise_xor,
-}
+_MOST_RANKS_AT_A_BARRIER = 64  # Each is a process while it waits.
 
 
 class Job:
-    def __init__(self, world_size: int, ranks: Iterable[int], body: Callable[[int], None]) -> None:
-        self.world_size, self.turns, self.matcher = world_size, Turns(body), Matcher()
-        self.everyone = self.matcher.group("default", tuple(range(world_size)), "default")
-        self.logs: dict[int, list[Event]] = defaultdict(list)
-        self.finished: set[int] = set()
-        self.enlisted = dict.fromkeys(ranks)
+    def __init__(self, ranks: Iterable[int], start: Start, progress: Callable[[int, int], None]) -> None:
+        self.outcomes: dict[int, Outcome] = {}
+        self._start, self._progress, self._matcher = start, progress, Matcher()
+        self._planned = dict.fromkeys(ranks)
         """The ranks that run to their end, and are played. Others run only as far as a value needs."""
-        self._waiting_at: dict[int, str] = {}
-        self._play = Play({}, self.matcher)
+        self._finished = 0
+        self._logs: dict[int, list[Event]] = defaultdict(list)
+        self._calls: dict[int, list[Posted]] = defaultdict(list)
+        self._results = functools.cache(self._result_of)
+        self._play = Play({}, self._matcher)
 
-    def run(self, progress: Callable[[int, int], None]) -> tuple[Play, list[Problem]]:
-        progress(0, len(self.enlisted))
-        has_run = True
-        while has_run:
-            has_run = False
-            for rank in list(self.enlisted):
-                if self.turns.run(rank):
-                    has_run = True
-                    progress(len(self.finished & self.enlisted.keys()), len(self.enlisted))
-            if not has_run and not self.finished >= self.enlisted.keys():
-                has_run = self.enlist(self.turns.started)  # One of them is to blame.
-        play = self._played(logs_are_whole=True)
-        problems = problems_of(play, self.finished)
-        if not problems and (stuck := sorted(self.enlisted.keys() - self.finished)):
-            rows = (f"rank {rank}: at {self._waiting_at[rank]}" for rank in stuck)
+        self._links: dict[int, tuple[Connection, wire.Decoder]] = {}
+        self._ready = OrderedDict.fromkeys(self._planned)
+        self._running: dict[Connection, int] = {}
+        self._most_running = 1  # The first rank goes alone: it may download what the others will read.
+        self._requests: dict[int, wire.Request] = {}
+        """Those that have no answer yet."""
+        self._waiting: dict[tuple[Meeting | Posted | None, int | None], list[int]] = {}
+        """By what they wait for, and the rank that must do it. That is None for all members, or for any."""
+        self._at_barrier: dict[int, Posted] = {}
+        self._owed: dict[int, set[Meeting | Posted]] = defaultdict(set)
+
+    def run(self) -> tuple[Play, list[Problem]]:
+        self._progress(0, len(self._planned))
+        try:
+            while self._ready or self._running or self._unblock():
+                while self._ready and len(self._running) < self._most_running:
+                    self._resume(self._ready.popitem(last=False)[0])
+                for connection in wait(list(self._running)) if self._running else ():
+                    self._receive(self._running.pop(connection))  # type: ignore[call-overload]
+        finally:
+            for connection, _ in self._links.values():
+                connection.close()
+        return self._verdict()
+
+    def _verdict(self) -> tuple[Play, list[Problem]]:
+        logs = {
+            rank: self.outcomes[rank].log if rank in self.outcomes else self._logs[rank]
+            for rank in self._planned
+        }
+        play = Play(logs, self._matcher)
+        play.advance(logs_are_whole=True)
+        for outcome in self.outcomes.values():
+            for call in outcome.unfinished:
+                if call.partner is None and call.is_message:
+                    play.open.pop(call, None)
+        problems = problems_of(play, self.outcomes.keys())
+        if not problems and (stuck := sorted(self._planned.keys() - self.outcomes.keys())):
+            rows = (f"rank {rank}: at {self._requests[rank].line}" for rank in stuck)
             message = "\n  ".join(["ranks read values that never arrive", *rows])
             problems = [Problem(kind="deadlock", ranks=tuple(stuck), message=message)]
         return play, problems
 
-    def enlist(self, ranks: Iterable[int]) -> bool:
-        before = len(self.enlisted)
-        self.enlisted.update(dict.fromkeys(ranks))
-        return len(self.enlisted) > before
+    def _resume(self, rank: int) -> None:
+        if rank not in self._links:
+            self._links[rank] = self._start(rank), wire.Decoder(self._matcher.group)
+            self._reply(rank, None)
+        elif rank in self._requests:
+            self._answer(rank)
 
-    def _played(self, *, logs_are_whole: bool = False) -> Play:
-        if len(self._play.logs) < len(self.enlisted):
-            self._play = Play({rank: self.logs[rank] for rank in self.enlisted}, self.matcher)
-        self._play.advance(logs_are_whole=logs_are_whole)
-        return self._play
-
-    def post(self, call: Posted) -> None:
-        self.logs[call.rank].append(call)
-        self.matcher.post(call)
-        if call.rank not in self.enlisted:
-            self.turns.pause_if_done_serving()
-
-    def read(self, rank: int, value: Lazy | None) -> Any:
-        """None if it is unknown. Other ranks may have to run first, and may never give it."""
-        self._waiting_at[rank] = current_place()
+    def _reply(self, rank: int, answer: Any) -> None:
+        connection, _ = self._links[rank]
+        self._running[connection] = rank
         try:
-            return value and value.get()
+            connection.send_bytes(wire.dumps((rank in self._planned, answer)))
+        except OSError:
+            raise _died(rank) from None
+
+    def _receive(self, rank: int) -> None:
+        connection, decoder = self._links[rank]
+        try:
+            data = connection.recv_bytes()
+        except (EOFError, OSError):
+            raise _died(rank) from None
+        request = self._requests[rank] = decoder.loads(data)
+        for event in request.events:
+            self._logs[rank].append(event)
+            if isinstance(event, Posted):
+                self._post(event)
+        self._answer(rank)
+
+    def _post(self, call: Posted) -> None:
+        self._calls[call.rank].append(call)
+        self._matcher.post(call)
+        self._wake(self._waiting.pop((call.meeting or call.partner, call.rank), ()))
+        if call.meeting and len(call.meeting.calls) == len(call.group.members):
+            self._wake(self._waiting.pop((call.meeting, None), ()))
+
+    def _wake(self, ranks: Iterable[int]) -> None:
+        """They go before ranks that have yet to start, so that few are alive at once."""
+        for rank in ranks:
+            self._ready[rank] = None
+            self._ready.move_to_end(rank, last=False)
+
+    def _answer(self, rank: int) -> None:
+        request = self._requests[rank]
+        try:
+            answer = getattr(self, request.kind)(rank, request.subject)
+        except NotYet as need:
+            self._most_running = len(os.sched_getaffinity(0))
+            self._hold(rank, need)
+            return
+        del self._requests[rank]
+        if rank not in self.outcomes:
+            self._reply(rank, answer)
+
+    def _hold(self, rank: int, need: NotYet) -> None:
+        if need.what is None:
+            return
+        key = need.what, next(iter(need.ranks)) if len(need.ranks) == 1 else None
+        if isinstance(need.what, Posted) and self._matcher.mailbox(need.what).held:
+            self._plan_too(need.what.group.members)  # Only the play knows which send can come first.
+        if key not in self._waiting:
+            for giver in need.ranks:
+                if giver not in self._planned and not _has_given(giver, need.what):
+                    self._owed[giver].add(need.what)
+                    self._wake([giver] if self._is_idle(giver) else [])
+        self._waiting.setdefault(key, []).append(rank)
+
+    def _is_idle(self, rank: int) -> bool:
+        return rank not in self._links or (rank in self._requests and self._requests[rank].kind == "posted")
+
+    def _plan_too(self, ranks: Iterable[int]) -> bool:
+        new = [rank for rank in ranks if rank not in self._planned]
+        self._planned.update(dict.fromkeys(new))
+        self._finished += sum(rank in self.outcomes for rank in new)
+        self._ready.update(dict.fromkeys(filter(self._is_idle, new)))
+        return bool(new)
+
+    def _unblock(self) -> bool:
+        """When no rank can run. Returns whether there is more to try."""
+        if self._at_barrier:
+            complete = [rank for rank, call in self._at_barrier.items() if self._all_have_reached(call)]
+            for rank in complete or list(self._at_barrier):  # The play will say who is missing.
+                del self._at_barrier[rank]
+                self._requests[rank].kind = "posted"
+                self._ready[rank] = None
+            return True
+        if recvs := [key for key in self._waiting if isinstance(key[0], Posted)]:
+            if len(self._play.logs) < len(self._planned):
+                self._play = Play({rank: self._logs[rank] for rank in self._planned}, self._matcher)
+            self._play.advance()
+            for key in recvs:
+                self._wake(self._waiting.pop(key) if key[0].partner else ())  # type: ignore[union-attr]
+        is_stuck = not self._ready and not self.outcomes.keys() >= self._planned.keys()
+        return (
+            self._plan_too(list(self._links)) if is_stuck else bool(self._ready)
+        )  # One of them is to blame.
+
+    def _all_have_reached(self, call: Posted) -> bool:
+        assert call.meeting is not None
+        return all(rank in call.meeting.calls for rank in self._planned if rank in call.group.members)
+
+    def _result_of(self, output: Output) -> Lazy:
+        return exchange.result_of(self._calls[output.rank][output.call], output.tensor)
+
+    # The rest answers requests, and raises NotYet if it cannot.
+
+    def posted(self, rank: int, _: None) -> None:
+        """A rank that is not planned goes on only while another waits for it."""
+        self._owed[rank] = {what for what in self._owed[rank] if not _has_given(rank, what)}
+        if rank not in self._planned and not self._owed[rank]:
+            raise NotYet
+
+    def read(self, rank: int, outputs: list[Output]) -> Any:
+        call = self._calls[rank][outputs[0].call]
+        if len(outputs) > 1 and call.meeting and len(call.meeting.calls) < len(call.group.members):
+            raise NotYet(call.meeting, call.group.members)  # Or else it would be woken by each of them.
+        try:
+            return Lazy(all_of, *outputs).get(self._results)
         except CircularValue:
-            self._get_stuck()
+            raise NotYet from None
 
-    def _get_stuck(self) -> NoReturn:
-        """The play will say why."""
-        while True:
-            self.turns.wait((), lambda: False)
+    def source(self, rank: int, recv: Posted) -> int:
+        return exchange.sender_of(recv).index
 
-    def source_of(self, recv: Posted) -> int:
-        """The sender's place in the group."""
-        self._waiting_at[recv.rank] = recv.place
-        return self._sender(recv).index if recv.peer is None else recv.group.members.index(recv.peer)
+    def barrier(self, rank: int, call: Posted) -> None:
+        """It really waits, since programs pass files from one side of it to the other."""
+        if 1 < len(self._planned) <= _MOST_RANKS_AT_A_BARRIER and not self._all_have_reached(call):
+            self._at_barrier[rank] = call
+            raise NotYet
 
-    def _sender(self, recv: Posted) -> Posted:
-        def is_paired() -> bool:
-            if recv.partner is None and mailbox.held:
-                self._played()  # Only the play knows which send can come first.
-            return recv.partner is not None
+    def pipeline(self, rank: int, group: Group) -> None:
+        """A stage's time is mostly that of the others."""
+        self._plan_too(group.members)
 
-        mailbox = self.matcher.mailbox(recv)
-        if recv.peer is None or (recv.partner is None and mailbox.held):
-            self.enlist(recv.group.members)
-            self.turns.wait(self.enlisted, is_paired)
-        else:
-            self.turns.wait([recv.peer], is_paired)
-        if recv.partner is None or not agree([recv, recv.partner]):
-            self._get_stuck()
-        return recv.partner
+    def write(self, rank: int, subject: tuple[str, str]) -> None:
+        getattr(sys, subject[0]).write(subject[1])
 
-    def _call_of(self, rank: int, own: Posted) -> Posted:
-        assert own.meeting is not None
-        calls = own.meeting.calls
-        if rank not in calls:
-            self.turns.wait([rank], lambda: rank in calls)
-        if calls[rank].signature.common != own.signature.common or not fits(calls[rank], own):
-            self._get_stuck()
-        return calls[rank]
+    def finish(self, rank: int, outcome: Outcome) -> None:
+        for call, cost, phase in outcome.costs:
+            call.cost, call.phase = replace(cost, group=call.group.members), phase
+        self.outcomes[rank] = outcome
+        self._links[rank][0].close()
+        self._most_running = len(os.sched_getaffinity(0))
+        self._finished += rank in self._planned
+        self._progress(self._finished, len(self._planned))
 
-    def results(self, own: Posted, call: Call) -> list[Lazy | None]:
-        """The value of each of the call's outputs. These must not keep its tensors alive."""
-        form, outputs, root, op = call.form, range(len(call.outputs)), call.root, call.reduce_op
-        members, me = own.group.members, own.index
-
-        def from_one(member: int, place: int) -> Lazy:
-            def steps() -> Steps:
-                giver = self._call_of(members[member], own)
-                return (yield _part(giver, place, len(members)) if is_split else giver.values[place])
-
-            return Lazy(steps)
-
-        def from_all(combine: Callable[[list[Tensor]], Tensor], place: int) -> Lazy:
-            parts: list[Tensor] = []  # Shared by the ranks that read it while it is incomplete.
-
-            def steps() -> Steps:
-                while (member := len(parts)) < len(members):
-                    if (part := (yield from_one(member, place))) is None:
-                        return None
-                    if member == len(parts):
-                        parts.append(part.flatten())
-                return combine(parts)
-
-            return Lazy(steps)
-
-        def receive() -> Steps:
-            return (yield self._sender(own).values[0])
-
-        is_split = form.kind in ("scatter", "reduce_scatter", "all_to_all")
-        reduce = functools.partial(_reduce, op)
-        if form.kind == "recv":
-            return [Lazy(receive)]
-        if (form.kind, me == root) in (("broadcast", True), ("reduce", False)):
-            return list(own.values)
-        if form.kind in ("broadcast", "scatter"):
-            return [from_one(root, me if is_split else 0)]
-        # Peers that run the same code know no more than this rank, and need not run to say so.
-        if not all(own.values) or op not in _COMBINE or form.name == "reduce_scatter_single_coalesced":
-            return [None for _ in outputs]
-        if form.kind in ("all_reduce", "reduce"):
-            assert own.meeting is not None
-            return [own.meeting.sums.setdefault(place, from_all(reduce, place)) for place in outputs]
-        if form.kind == "reduce_scatter":
-            return [from_all(reduce, me)]
-        if "single" in form.name:
-            is_written = form.kind != "gather" or me == root
-            return [from_all(torch.cat, me if is_split else at) if is_written else None for at in outputs]
-        each = len(call.inputs)
-        return [from_one(at, me) if is_split else from_one(*divmod(at, each)) for at in outputs]
+    def fail(self, rank: int, failure: Failure) -> None:
+        raise failure.error()
 
 
-def _part(giver: Posted, member: int, size: int) -> Lazy | None:
-    """What `giver` has for `member`, in a list of tensors or in one."""
-    if len(giver.values) == size:
-        return giver.values[member]
-    if giver.splits:
-        return derived(lambda whole: whole.split(list(giver.splits))[member], giver.values[0])
-    return derived(lambda whole: whole.reshape(size, whole.numel() // size)[member], giver.values[0])
+def _has_given(rank: int, what: Meeting | Posted) -> bool:
+    return rank in what.calls if isinstance(what, Meeting) else what.partner is not None
 
 
-def _reduce(op: str, parts: list[Tensor]) -> Tensor:
-    total = functools.reduce(_COMBINE[op], parts)
-    if op != "AVG":
-        return total
-    return total.div(len(parts), rounding_mode=None if total.is_floating_point() else "trunc")
+def _died(rank: int) -> RuntimeError:
+    return RuntimeError(
+        f"myext: the process of pretend rank {rank} died. If memory ran out, plan fewer ranks: those that "
+        "read each other's values are all alive at once"
+    )

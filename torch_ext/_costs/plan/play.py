@@ -27,7 +27,7 @@ class Play:
         self.logs, self.matcher = logs, matcher
         self.order: Order = []
         self.open: dict[Posted, int] = {}
-        """The calls that are reached but not done, with their place in `order`."""
+        """The calls that are reached but not done, with their index in `order`."""
         self.arrived: dict[Meeting, list[Posted]] = defaultdict(list)
         self._cursors = dict.fromkeys(logs, 0)
         self._present: dict[Group, list[int]] = {}

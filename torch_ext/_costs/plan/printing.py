@@ -1,23 +1,22 @@
 """A plan as a few short tables. Ranks with the same figures share a column."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from torch_ext._costs.analyze.report import heavy_ops_notice
+from torch_ext._costs.plan.figures import Figures, PlannedCollective, RankPlan
 from torch_ext._costs.plan.memory import KINDS
 from torch_ext._costs.plan.scopes import PHASES
-from torch_ext._text import cell, format_count, format_size, spell_briefly, table
+from torch_ext._text import cell, format_count, format_size, printable, spell_briefly, table
 
-if TYPE_CHECKING:
-    from torch_ext._costs.plan.result import Plan, PlannedCollective, RankPlan
-
-_MOST_COLUMNS, _MOST_ROWS, _MOST_PROBLEMS = 4, 16, 5
-Columns = dict[str, "RankPlan"]
+_MOST_COLUMNS, _MOST_ROWS, _MOST_MODULES, _MOST_PROBLEMS = 4, 16, 8, 5
+Columns = dict[str, RankPlan]
 
 
-def describe(plan: "Plan") -> str:
-    parts = [f"One step of a job of {plan.world_size} rank{'s' * (plan.world_size > 1)}, in the steady state"]
+def describe(plan: Figures) -> str:
+    what = "The whole" if plan.ranks and all(rank.step is None for rank in plan.ranks) else "One step"
+    parts = [f"{what} of a job of {plan.world_size} rank{'s' * (plan.world_size > 1)} on {plan.device}"]
     alike = defaultdict(list)
     for rank in sorted(plan.ranks, key=lambda rank: rank.rank):
         traffic = tuple((key, _sums(calls)) for key, calls in _traffic(rank).items())
@@ -32,7 +31,38 @@ def describe(plan: "Plan") -> str:
         parts.append("These ranks have the highest peaks. The JSON has the others too.")
     if notice := heavy_ops_notice({op: n for rank in plan.ranks for op, n in rank.unsupported_ops.items()}):
         parts.append(f"Warning: {notice}")
-    return "\n\n".join([*parts, *_verdict(plan)])
+    if plan.guesses:
+        lines = [*map(printable, plan.guesses[:_MOST_ROWS]), *["..."] * (len(plan.guesses) > _MOST_ROWS)]
+        parts.append("\n  ".join(["The plan guessed the values that these lines read:", *lines]))
+    if plan.notes:
+        parts.append("\n".join(map(printable, plan.notes)))
+    return "\n\n".join([*parts, *_fit(plan), *_verdict(plan)])
+
+
+def _fit(plan: Figures) -> Iterator[str]:
+    if not plan.memory_limit or not plan.ranks:
+        return
+    fullest = max(plan.ranks, key=lambda rank: rank.peak_bytes)
+    alike = defaultdict(list)  # The same part of every layer gets one row.
+    for name, size in fullest.memory_by_module.items():
+        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name), size].append(name or "(the model itself)")
+    most = sorted(alike.items(), key=lambda row: -row[0][1] * len(row[1]))[:_MOST_MODULES]
+    rows = [
+        (cell(f"{pattern} ({len(names)})" if names[1:] else names[0]), format_size(size * len(names)))
+        for (pattern, size), names in most
+    ]
+    if rows:
+        yield "\n".join(table(("modules", f"at the peak of rank {fullest.rank}"), rows, ["modules"]))
+    over = {rank.rank for rank in plan.ranks_that_do_not_fit()}
+    within = {rank.rank for rank in plan.ranks} - over
+    limit, margin = format_size(plan.memory_limit), format_size(abs(plan.memory_limit - fullest.peak_bytes))
+    lines = (
+        [f"Fits in {limit}: {spell_briefly(sorted(within))}" + f", with {margin} to spare" * (not over)]
+        if within
+        else []
+    )
+    lines += [f"Does not fit in {limit}: {spell_briefly(sorted(over))}, by up to {margin}"] if over else []
+    yield ".\n".join(lines) + "."
 
 
 def _memory(columns: Columns) -> list[str]:
@@ -51,14 +81,14 @@ def _flops(columns: Columns) -> list[str]:
     return table(("FLOPs", *columns), rows, ["FLOPs"])
 
 
-def _traffic(rank: "RankPlan") -> dict[tuple[str, int, str], list["PlannedCollective"]]:
+def _traffic(rank: RankPlan) -> dict[tuple[str, int, str], list[PlannedCollective]]:
     calls = defaultdict(list)
     for call in rank.collectives:
         calls[call.group_name, len(call.group), call.kind].append(call)
     return calls
 
 
-def _sums(calls: list["PlannedCollective"]) -> tuple[int, int, int]:
+def _sums(calls: list[PlannedCollective]) -> tuple[int, int, int]:
     data = sum(max(call.input_bytes, call.output_bytes) for call in calls)
     return len(calls), data, sum(call.ring_bytes for call in calls)
 
@@ -80,15 +110,18 @@ def _traffic_table(columns: Columns) -> list[str]:
     return table(header, rows, ["traffic of", "group", "kind"]) if rows else []
 
 
-def _verdict(plan: "Plan") -> Iterator[str]:
+def _verdict(plan: Figures) -> Iterator[str]:
     for problem in plan.problems[:_MOST_PROBLEMS]:
         yield f"Problem: {problem.message}"
     if len(plan.problems) > _MOST_PROBLEMS:
         yield f"The JSON has {len(plan.problems) - _MOST_PROBLEMS} more problems."
     if plan.problems:
         return
-    if len(plan.ranks) == plan.world_size:
-        yield "No problems found."
+    found = "No hang or mismatch found" if plan.ranks_that_do_not_fit() else "No problems found"
+    if plan.world_size > 1 and not plan.communicates:
+        yield "Warning: the ranks communicate nothing, so each would train alone. There was nothing to check."
+    elif len(plan.ranks) == plan.world_size:
+        yield f"{found}."
     else:
         checked = spell_briefly(sorted(rank.rank for rank in plan.ranks))
-        yield f"No problems found on {checked}. Plan all ranks to check the job."
+        yield f"{found} on {checked}. Plan all ranks to check the job."

@@ -90,15 +90,15 @@ def _uneven_lines(play: Play, group: Group, finished: Set[int]) -> Iterator[str]
     counts: dict[str, Counter[int]] = defaultdict(Counter)
     for meeting in group.meetings:
         for rank, call in meeting.calls.items():
-            counts[call.place][rank] += 1
+            counts[call.line][rank] += 1
     if len({sum(count[rank] for count in counts.values()) for rank in ranks}) == 1:
         return
-    for place, count in counts.items():
+    for line, count in counts.items():
         by_count = defaultdict(list)
         for rank in ranks:
             by_count[count[rank]].append(rank)
         if len(by_count) > 1:
-            yield f"calls at {place}: " + "; ".join(
+            yield f"calls at {line}: " + "; ".join(
                 f"{n} by {spell_briefly(each)}" for n, each in by_count.items()
             )
 
@@ -166,7 +166,7 @@ def _problem(
     callers = defaultdict(list)
     for call in sorted(calls, key=lambda call: call.rank):
         group = f" on {call.group}" if names_groups else ""
-        callers[f"{_describe(call)}{group} at {call.place}"].append(call.rank)
+        callers[f"{_describe(call)}{group} at {call.line}"].append(call.rank)
     # The fewest first: those are the likeliest to be wrong.
     rows = [
         f"{spell_briefly(ranks)}: {text}"

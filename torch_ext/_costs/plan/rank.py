@@ -1,8 +1,11 @@
 """One pretend rank: the dispatch mode under which it runs the user's code."""
 
+import gc
+import os
+import threading
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,42 +13,60 @@ from torch import Tensor, nn
 from torch_ext._compat.dispatch import tree_map_only
 from torch_ext._compat.functional import FUNCTIONAL_OPS, WAIT_TENSOR, WRAP_TENSOR
 from torch_ext._compat.modes import EagerMode, is_faking, unset_fake_temporarily
-from torch_ext._compat.tensors import is_wrapper
+from torch_ext._compat.tensors import has_values, is_wrapper
 from torch_ext._costs.counter import torch_ops as counting
 from torch_ext._costs.counter.counter import cost_of, parts_of
 from torch_ext._costs.counter.op_families import may_be_heavy
-from torch_ext._costs.plan import training
+from torch_ext._costs.plan import sequences, training
 from torch_ext._costs.plan.calls import Calls
 from torch_ext._costs.plan.events import Compute
-from torch_ext._costs.plan.job import Job
+from torch_ext._costs.plan.gpu import device, kernels
+from torch_ext._costs.plan.link import Link
 from torch_ext._costs.plan.memory import Block
-from torch_ext._costs.plan.places import current_place
 from torch_ext._costs.plan.scopes import Scopes
-from torch_ext._costs.plan.tensors import Tensors, tensors_in
+from torch_ext._costs.plan.source_lines import current_line
+from torch_ext._costs.plan.tensors import Tensors, tensors_in, written_by
 from torch_ext._costs.plan.timeline import Timeline
-from torch_ext._costs.pretend.fakes import DEVICE_OP, Effects, FakeTensor, effects_of
+from torch_ext._costs.pretend.fakes import DEVICE_OP, Effects, Fakes, FakeTensor, effects_of
 from torch_ext._costs.pretend.snapshot import Snapshot
+from torch_ext._costs.pretend.world import World
 from torch_ext._graphs.calls.call import FORM_OF_OP, op_result, read_call
 from torch_ext._graphs.calls.callers import frames, object_collective
 from torch_ext._graphs.jit.local import LocalAnswers, needs_values, on_cpu
 
 _aten = torch.ops.aten
+_LIFT = _aten.lift_fresh.default
 _STORES_GRADIENT = (_aten.detach.default, _aten.clone.default, _aten.add_.Tensor, _aten.add.Tensor)
 
 
+class _Thread(threading.local):
+    is_loading = False
+    """Whether it runs a data loader's code, which gets real tensors."""
+
+
 class Rank(EagerMode, LocalAnswers):
+    current: ClassVar["Rank | None"] = None
     has_peers = True
 
-    def __init__(self, rank: int, job: Job) -> None:
+    def __init__(self, rank: int, world_size: int, link: Link, fakes: Fakes) -> None:
         super().__init__()
-        self.job, self.snapshot = job, Snapshot()
-        self.timeline, self.scopes = Timeline(job.logs[rank]), Scopes()
-        self.tensors = Tensors(lambda value: job.read(rank, value))
+        self.link, self.snapshot = link, Snapshot()
+        self.timeline, self.scopes, self.tensors = Timeline(link.log), Scopes(), Tensors(fakes, link.resolve)
         self.memory = self.tensors.memory
-        self.calls = Calls(rank, job, self.timeline, self.scopes, self.tensors)
+        self.calls = Calls(rank, world_size, link, self.timeline, self.scopes, self.tensors)
+        self.world = World(world_size, rank, self.calls.join)
         self.unsupported_ops: Counter[str] = Counter()
+        self.notes: dict[str, None] = {}
+        self.thread = _Thread()
         self.is_ordering_buckets = False
         self._last_phase = "forward"
+        self._lock = threading.RLock()  # The program's threads take turns.
+        os.register_at_fork(after_in_child=self._become_worker)
+
+    def _become_worker(self) -> None:
+        self._lock, _Thread.is_loading, self.thread.is_loading = threading.RLock(), True, True
+        self.timeline.is_measuring = False
+        gc.enable()
 
     def __torch_dispatch__(
         self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
@@ -54,9 +75,11 @@ class Rank(EagerMode, LocalAnswers):
             return args[0].device
         if any(map(is_wrapper, types)):
             return NotImplemented  # DTensor and its kin go first, and the ops on their shards come back here.
-        self.job.turns.check()
+        with self._lock, training.torch_functions_off():
+            return self._dispatch(func, types, args, device.without_cuda(kwargs or {}))
+
+    def _dispatch(self, func: Any, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.calls.newest_work = None
-        kwargs = kwargs or {}
         if not types and func not in FORM_OF_OP and object_collective():
             with unset_fake_temporarily():
                 return func(*args, **on_cpu(kwargs))  # On pickles. There are a few of these for each peer.
@@ -64,7 +87,7 @@ class Rank(EagerMode, LocalAnswers):
             return func(*args, **kwargs)
         if is_faking():  # The program has entered a FakeTensorMode of its own.
             with unset_fake_temporarily():
-                return self.__torch_dispatch__(func, types, args, kwargs)
+                return self._dispatch(func, types, args, kwargs)
 
         is_real = not types and self._is_read_by_torch(args, kwargs)
         if func in FORM_OF_OP:
@@ -77,10 +100,33 @@ class Rank(EagerMode, LocalAnswers):
             return self._run(func, types, args, kwargs)
         if is_real:
             return func(*args, **on_cpu(kwargs))
-        if parts := parts_of(func, args):
+        if self.thread.is_loading and (real := self._real_arguments(func, args, kwargs)):
+            return func(*real[0], **real[1])
+        if parts := kernels.kernel_for(func) or sequences.KERNELS.get(func) or parts_of(func, args):
             with self:
                 return parts(*args, **kwargs)
+        if not types and effects_of(func).is_view and func is not _LIFT and has_values(args[0]):
+            return func(*args, **kwargs)
         return self._run_on_fakes(func, args, kwargs)
+
+    def _real_arguments(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """None unless all have values, and the op stays on the CPU and writes no fake."""
+        written = written_by(effects_of(op), args, kwargs)
+        is_for_gpu = any(
+            type(each) is torch.device and each == device.GPU for each in (*args, *kwargs.values())
+        )
+        if is_for_gpu or not all(map(self.tensors.is_as_it_was, written)):
+            return None
+        real = {}
+        for tensor in tensors_in(*args, *kwargs.values()):
+            if self.tensors.is_as_it_was(tensor):
+                real[id(tensor)] = tensor
+            elif not device.is_on_gpu(tensor):
+                lazy = self.tensors.lazy(self.tensors.adopt(tensor, None))
+                real[id(tensor)] = self.tensors.read(lazy, is_loading=True)
+            if real.get(id(tensor)) is None:
+                return None
+        return tree_map_only(Tensor, lambda tensor: real[id(tensor)], (args, kwargs))
 
     def _is_read_by_torch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if self.is_ordering_buckets:
@@ -88,12 +134,14 @@ class Rank(EagerMode, LocalAnswers):
         return needs_values(args, kwargs)
 
     def _run_on_fakes(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op is _LIFT:
+            return self.tensors.adopt_for_good(args[0], self.current_compute())
+        if len(args) > 1 and isinstance(args[1], torch.UntypedStorage):
+            args = (args[0], self.tensors.stand_in_for(args[1]), *args[2:])
         inputs = [*tensors_in(*args, *kwargs.values())]
         if not all(map(self.tensors.fakes.owns, inputs)):
             args, kwargs = tree_map_only(Tensor, lambda tensor: self._adopt(op, tensor), (args, kwargs))
             inputs = [*tensors_in(*args, *kwargs.values())]
-        if op is _aten.lift_fresh.default:
-            return args[0]
 
         effects = effects_of(op)
         blocks = [self.memory.find(tensor) for tensor in inputs]
@@ -107,12 +155,12 @@ class Rank(EagerMode, LocalAnswers):
         return result
 
     def _adopt(self, op: Any, tensor: Tensor) -> Tensor:
-        if tensor.requires_grad and not self.tensors.fakes.owns(tensor) and op is not _aten.detach.default:
+        if type(tensor) is nn.Parameter and tensor.requires_grad and op is not _aten.detach.default:
             raise ValueError(
-                f"myext: the code at {current_place()} uses a parameter that was made outside the plan, and "
+                f"myext: the code at {current_line()} uses a parameter that was made outside the plan, and "
                 "would give it a fake gradient. Build the model inside setup"
             )
-        return self.tensors.adopt(tensor, self.current_compute() if op is _aten.lift_fresh.default else None)
+        return self.tensors.adopt(tensor, None)
 
     def current_compute(self) -> Compute | None:
         if not self.timeline.is_measuring:
@@ -135,7 +183,7 @@ class Rank(EagerMode, LocalAnswers):
         leaf = training.accumulated_leaf(training.running_node()) if op in _STORES_GRADIENT else None
         if isinstance(leaf, nn.Parameter):
             self.memory.mark([leaf], "parameters")
-            self.memory.mark([result], "gradients")
+            self.memory.mark([result], "gradients", during.module)
         if not effects.touches_data:
             return
         cost = cost_of(op, args, kwargs, result)
@@ -153,12 +201,13 @@ class Rank(EagerMode, LocalAnswers):
 
     def mark_modules(self) -> None:
         for root in self.scopes.roots():
-            self.mark_parameters(list(root.parameters()))
-            self.memory.mark(root.buffers(), "buffers")
+            for module in root.modules():
+                self.mark_parameters(list(module.parameters(recurse=False)), self.scopes.name_of(module))
+                self.memory.mark(module.buffers(recurse=False), "buffers", self.scopes.name_of(module))
 
-    def mark_parameters(self, parameters: list[Any]) -> None:
-        self.memory.mark(parameters, "parameters")
-        self.memory.mark((each.grad for each in parameters if each.is_leaf), "gradients")
+    def mark_parameters(self, parameters: list[Any], module: str | None = None) -> None:
+        self.memory.mark(parameters, "parameters", module)
+        self.memory.mark((each.grad for each in parameters if each.is_leaf), "gradients", module)
 
 
 def _phase_by_data(inputs: list[Tensor], blocks: list[Block | None]) -> str:
@@ -169,3 +218,8 @@ def _phase_by_data(inputs: list[Tensor], blocks: list[Block | None]) -> str:
         if block and block.phase != "forward" and block.kind != "parameters" and not tensor.requires_grad:
             return "optimizer"
     return "forward"
+
+
+def active_rank() -> Rank | None:
+    """The rank, unless the plan's own code or a tracer is running: those take its mode off the stack."""
+    return Rank.current if device.is_in_program() else None

@@ -1,77 +1,33 @@
 """The result of `plan`, as a value and as JSON."""
 
 import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from torch_ext._costs.plan.events import Compute, Event, Posted
+from torch_ext._costs.plan.events import Posted
+from torch_ext._costs.plan.figures import Figures, summarize
+from torch_ext._costs.plan.link import Outcome
 from torch_ext._costs.plan.play import Order
 from torch_ext._costs.plan.printing import describe
 from torch_ext._costs.plan.problems import Problem
-from torch_ext._costs.plan.scopes import PHASES
 from torch_ext._costs.plan.timing import Estimate, Hardware, estimate
-from torch_ext._costs.pretend.collective import Collective
 
 FORMAT_VERSION = 1
+_MOST_FILES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlannedCollective(Collective):
-    """A `Collective`, with its `phase`, its group's name, and the global rank of a message's `peer`."""
-
-    phase: str
-    group_name: str
-    peer: int | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class RankPlan:
-    """One rank's step in the steady state.
-
-    Attributes:
-        flops: of "forward", "backward" and "optimizer", at two per multiply-add.
-        recomputed_flops: the part of backward that repeats forward, as checkpointing does.
-        collectives: every call, in order.
-        peak_bytes: the most tensor memory alive at once.
-        memory: those bytes by kind.
-        unsupported_ops: how often each op ran that may be heavy but has no formula.
-    """
-
-    rank: int
-    flops: dict[str, int]
-    recomputed_flops: int
-    collectives: list[PlannedCollective]
-    peak_bytes: int
-    memory: dict[str, int]
-    unsupported_ops: dict[str, int]
-
-
-def summarize(rank: int, log: list[Event], memory: dict[str, int], unsupported: dict[str, int]) -> RankPlan:
-    computes = [event for event in log if isinstance(event, Compute)]
-    return RankPlan(
-        rank=rank,
-        flops={phase: sum(each.flops for each in computes if each.phase == phase) for phase in PHASES},
-        recomputed_flops=sum(each.recomputed_flops for each in computes),
-        collectives=[
-            PlannedCollective(
-                **vars(call.cost), phase=call.phase, group_name=call.group.label, peer=call.peer
-            )
-            for call in log
-            if isinstance(call, Posted) and call.cost
-        ],
-        peak_bytes=sum(memory.values()),
-        memory=memory,
-        unsupported_ops=unsupported,
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(Figures):
     """What a training step costs, and why it would hang. Printing it gives short tables.
 
     Attributes:
         world_size: the size of the pretend job.
+        device: "cuda" if any rank has tensors there, or else "cpu".
         ranks: the figures of each rank that was asked for, unless a problem kept it from finishing.
         problems: each with its `kind`, the `ranks` involved and a `message`.
+        guesses: the lines that read a value which the plan had to guess.
+        notes: what else a reader of the figures should know.
+        communicates: whether any rank made a call with another.
 
     >>> import torch, torch.distributed as dist, torch_ext
     >>> def step():
@@ -82,9 +38,6 @@ class Plan:
     "a call on group 'default' (ranks 0-3) is never made by rank 0"
     """
 
-    world_size: int
-    ranks: list[RankPlan]
-    problems: list[Problem]
     _order: Order = field(repr=False, compare=False)
 
     def to_json(self) -> str:
@@ -97,6 +50,7 @@ class Plan:
         document = {
             "format_version": FORMAT_VERSION,
             "world_size": self.world_size,
+            "device": self.device,
             "groups": list(groups),
             "ranks": [
                 vars(rank)
@@ -104,6 +58,7 @@ class Plan:
                 for rank in self.ranks
             ],
             "problems": [vars(problem) for problem in self.problems],
+            **{key: getattr(self, key) for key in ("guesses", "notes", "memory_limit", "communicates")},
         }
         return json.dumps(document, indent=2)
 
@@ -117,3 +72,35 @@ class Plan:
 
     def __str__(self) -> str:
         return describe(self)
+
+
+def plan_of(
+    world_size: int,
+    wanted: Sequence[int],
+    outcomes: Mapping[int, Outcome],
+    problems: list[Problem],
+    order: Order,
+    memory_limit: int | None,
+) -> Plan:
+    ranks = [summarize(rank, outcomes[rank]) for rank in wanted if rank in outcomes]
+    finished = [outcomes[each.rank] for each in ranks]
+    calls = (event for each in outcomes.values() for event in each.log if isinstance(event, Posted))
+    return Plan(
+        world_size=world_size,
+        device="cuda" if any(each.device == "cuda" for each in ranks) else "cpu",
+        ranks=ranks,
+        problems=problems,
+        guesses=list(dict.fromkeys(line for each in finished for line in each.guessed_at)),
+        notes=list(dict.fromkeys(_notes(finished))),
+        memory_limit=memory_limit,
+        communicates=any(call.flow and len(call.group.members) > 1 for call in calls),
+        _order=order,
+    )
+
+
+def _notes(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    for outcome in outcomes:
+        yield from outcome.notes
+    if paths := sorted({path for each in outcomes for path in each.left_alone}):
+        more = f" and {len(paths) - _MOST_FILES} more" if len(paths) > _MOST_FILES else ""
+        yield f"The plan did not write or remove {', '.join(paths[:_MOST_FILES])}{more}."

@@ -33,6 +33,7 @@ class Scopes:
         return [module for module in modules if module not in children]
 
     def name_modules(self) -> None:
+        self._names.clear()
         for root in self.roots():
             for name, module in root.named_modules():
                 self._names.setdefault(module, name)
@@ -45,6 +46,8 @@ class Scopes:
 
     @contextmanager
     def calling(self, module: nn.Module) -> Iterator[None]:
+        if not self._running and module not in self._names:
+            self.name_modules()
         self._running.append((self.name_of(module), training.backward_pass()))
         self._note_owner()
         try:

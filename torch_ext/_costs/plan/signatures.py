@@ -1,18 +1,18 @@
 """What ranks must agree on in a call, by the rules of the real backend."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from torch_ext._costs.plan.events import Counts, Posted, Signature
+from torch_ext._costs.plan.events import Posted, Signature
 from torch_ext._graphs.calls.call import Call
+from torch_ext._graphs.calls.flows import Counts, Flow
 
 _MOST_COUNTS = 8
 
 
-def signature_of(call: Call, members: Sequence[int], index: int) -> Signature:
+def signature_of(call: Call, flow: Flow, members: Sequence[int]) -> Signature:
     kind, tensors = call.form.kind, [*call.inputs, *call.outputs]
     dtypes = "/".join(dict.fromkeys(_name(tensor.dtype) for tensor in tensors if tensor.numel()))
     dtypes = dtypes or "".join(_name(tensor.dtype) for tensor in tensors[:1])
@@ -29,7 +29,7 @@ def signature_of(call: Call, members: Sequence[int], index: int) -> Signature:
         )
         text = f"{' '.join(words)} {dtypes}[{sizes}]{root}"
         return Signature(text, text)
-    gives, takes = _counts(call, len(members), index)
+    gives, takes = (side and side.counts() for side in (flow.gives, flow.takes))
     sizes = _spell(gives if gives is not None else takes)
     if None not in (gives, takes) and gives != takes:
         sizes = f"gives {_spell(gives)}; takes {_spell(takes)}"
@@ -41,38 +41,10 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _spell(counts: Counts) -> str:
+def _spell(counts: Counts | None) -> str:
     if not isinstance(counts, tuple):
         return str(counts)
     return ", ".join(map(str, counts[:_MOST_COUNTS])) + ", ..." * (len(counts) > _MOST_COUNTS)
-
-
-def _each(counts: Iterable[int]) -> Counts:
-    listed = tuple(counts)
-    return listed[0] if len(set(listed)) == 1 else listed
-
-
-def _parts(tensors: list[Tensor], splits: Sequence[int], size: int) -> Counts:
-    """Of a list with a tensor for each member, or of one tensor for all."""
-    if len(tensors) == size and not splits:
-        return _each(tensor.numel() for tensor in tensors)
-    (tensor,) = tensors
-    return _each(rows * tensor.shape[1:].numel() for rows in splits) if splits else tensor.numel() // size
-
-
-def _counts(call: Call, size: int, index: int) -> tuple[Counts, Counts]:
-    kind, is_root = call.form.kind, index == call.root
-    gives: Counts = None
-    takes: Counts = None
-    if kind in ("all_gather", "gather"):
-        gives = call.inputs[0].numel()
-    elif kind != "scatter" or is_root:
-        gives = _parts(call.inputs, call.input_splits, size)
-    if kind in ("reduce_scatter", "scatter"):
-        takes = call.outputs[0].numel()
-    elif kind != "gather" or is_root:
-        takes = _parts(call.outputs, call.output_splits, size)
-    return gives, takes
 
 
 def agree(calls: Sequence[Posted]) -> bool:
@@ -93,5 +65,5 @@ def fits(giver: Posted, taker: Posted) -> bool:
     return given == taken or given is None or taken is None
 
 
-def count_for(counts: Counts, peer: Posted) -> int | None:
+def count_for(counts: Counts | None, peer: Posted) -> int | None:
     return counts[peer.index] if isinstance(counts, tuple) else counts

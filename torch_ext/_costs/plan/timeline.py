@@ -1,4 +1,4 @@
-"""Writes a rank's log. torch's CPU streams do nothing, but FSDP2 uses them as it would a GPU's."""
+"""Writes a rank's log. The pretend GPU's streams are torch's CPU streams, which do nothing else."""
 
 import weakref
 from typing import Any
@@ -12,17 +12,28 @@ class Timeline:
     def __init__(self, log: list[Event]) -> None:
         self.log = log
         self.is_measuring = False
+        self._step_start = 0
         self._streams = {torch.cpu.current_stream(): 0}
         self._marks: weakref.WeakKeyDictionary[Any, Mark] = weakref.WeakKeyDictionary()
+
+    def start_measuring(self) -> None:
+        self.is_measuring, self._step_start = True, len(self.log)
+        self._marks.clear()
+
+    def stop_measuring(self) -> range:
+        """The step's entries."""
+        self.is_measuring = False
+        return range(self._step_start, len(self.log))
 
     def stream(self, stream: Any = None) -> int:
         return self._streams.setdefault(stream or torch.cpu.current_stream(), len(self._streams))
 
     def compute(self, phase: str, module: str | None) -> Compute:
         """The entry that the next op belongs to."""
-        last, place = self.log[-1] if self.log else None, (self.stream(), phase, module)
-        if not isinstance(last, Compute) or (last.stream, last.phase, last.module) != place:
-            last = Compute(*place)
+        last = self.log[-1] if len(self.log) > self._step_start else None
+        scope = self.stream(), phase, module
+        if not isinstance(last, Compute) or (last.stream, last.phase, last.module) != scope:
+            last = Compute(*scope)
             self.log.append(last)
         return last
 

@@ -47,4 +47,4 @@ def _call(call: Posted) -> tuple[object, str, str, dict[str, Any]]:
     assert call.cost is not None
     track = f"{call.group}, {call.ends[0]} to {call.ends[1]}" if call.ends else str(call.group)
     details = {name: getattr(call.cost, name) for name in ("module", "input_bytes", "output_bytes")}
-    return (call.group, call.ends), track, call.kind, details | {"source": call.place}
+    return (call.group, call.ends), track, call.kind, details | {"source": call.line}

@@ -7,30 +7,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor, _random
-from torch.utils import _python_dispatch
-
-from torch_ext._costs.pretend.fakes import FakeTensor
 
 # Each is an owner and a name, to patch.
 MODULE_CALL = (nn.Module, "_call_impl")
 SOURCE_RANK = (dist.Work, "_source_rank")
 DDP_SHAPE_CHECK = (dist, "_verify_params_across_processes")
 DDP_BUCKET_ORDER = (dist.Reducer, "_rebuild_buckets")
-FAKE_CUDA_GUARD = (torch._C, "_ensureCUDADeviceGuardSet")
+NESTING_CHECK = (torch, "_nested_tensor_from_mask_left_aligned")
 TRUNCATED_NORMAL = (nn.init, "_no_grad_trunc_normal_")
 
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 
-TENSOR_CLASSES = (FakeTensor, DTensor, AsyncCollectiveTensor)
-# Variables of torch's modules that every real rank has for itself.
-RANK_GLOBALS = (
-    (_random, "_rng_tracker"),
-    (torch.cpu, "_current_stream"),
-    *((_python_dispatch, name) for name in vars(_python_dispatch) if name.startswith("_is_in_")),
-)
-
+make_tensors_on_cpu_first = torch._C._set_only_lift_cpu_tensors  # Or else torch.tensor would reach a GPU.
+torch_functions_off = torch._C.DisableTorchFunction
 backward_pass = torch._C._current_graph_task_id  # -1 outside any.
 running_node = torch._C._current_autograd_node
 next_node_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]

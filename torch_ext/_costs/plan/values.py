@@ -1,22 +1,37 @@
-"""The values of small tensors that come from constants. Each is computed only if the program reads it.
+"""The values of tensors that do not come from weights. Each is computed only if the program reads it.
 
-Reading may make other ranks run, so a sum over 1,024 ranks that is only divided by costs nothing.
+So a made-up batch takes no memory, and a sum over 1,024 ranks that is only divided by makes no rank run.
+Values hold only what pickles, since those that depend on peers are computed by the job.
 """
 
-import functools
+import operator
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_ext._compat.dispatch import outside_all_modes, tree_leaves, tree_map_only
+from torch_ext._compat.dispatch import outside_all_modes, tree_map_only
 from torch_ext._graphs.jit.local import on_cpu
 
-LARGEST_BYTES = 1 << 20
+SMALL_BYTES = 1 << 20
+"""Larger values do not travel between ranks."""
+COSTLY_BYTES = 1 << 28
+"""Larger values are computed only for a data loader."""
 
-Steps = Generator["Lazy | None", Any, Any]
+
+class Output(NamedTuple):
+    """One output of a rank's call."""
+
+    rank: int
+    call: int
+    tensor: int
+
+
+Steps = Generator["Lazy | Output | None", Any, Any]
 """Yields each value that it needs, gets it or None if it is unknown, and returns its own."""
+Resolver = Callable[[Output], "Lazy | None"]
 
 
 class CircularValue(Exception):
@@ -24,34 +39,53 @@ class CircularValue(Exception):
 
 
 class Lazy:
-    def __init__(self, steps: Callable[[], Steps] | None = None, value: Any = None) -> None:
-        self._steps, self._value = steps, value
+    """The result of `steps(*args)`, or `value`."""
 
-    def get(self) -> Any:
-        """None if it is unknown. A chain of values may be longer than Python's stack."""
+    def __init__(self, steps: Callable[..., Steps] | None = None, *args: Any, value: Any = None) -> None:
+        self._steps, self._args, self._value = steps, args, value
+        self.needs_peers: bool = any(getattr(arg, "needs_peers", type(arg) is Output) for arg in args)
+        self.is_for_loaders = False
+        """Too costly, or too arbitrary, to compute for anything but a data loader."""
+
+    def get(self, resolve: Resolver = lambda output: None, *, is_loading: bool = False) -> Any:
+        """None if it is unknown. It may be asked again if `resolve` raises, and goes on from there."""
         if self._steps is None:
             return self._value
-        stack, entered, answer = [(self, self._steps())], {self}, None
+        # A chain of values may be longer than Python's stack.
+        stack: list[tuple[Lazy | None, Steps]] = [(None, _ask(self))]
+        entered: set[Lazy | None] = set()
+        answer = None
         with outside_all_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
             while stack:
                 lazy, steps = stack[-1]
                 try:
                     needed = steps.send(answer)
                 except StopIteration as stop:
-                    answer = lazy._value = stop.value
-                    lazy._steps = None
+                    answer = stop.value
                     stack.pop()
+                    entered.discard(lazy)
+                    if lazy and answer is not None:
+                        lazy._steps, lazy._args, lazy._value, lazy.needs_peers = None, (), answer, False
                     continue
-                answer = None if needed is None else needed._value
-                if needed is not None and needed._steps is not None:
+                needed = resolve(needed) if isinstance(needed, Output) else needed
+                answer = needed and needed._value
+                if needed and needed._steps and (is_loading or not needed.is_for_loaders):
                     if needed in entered:
                         raise CircularValue
                     entered.add(needed)
-                    stack.append((needed, needed._steps()))
+                    stack.append((needed, needed._steps(*needed._args)))
         return answer
 
 
-def all_of(values: Any) -> Steps:
+def _ask(value: Lazy | Output) -> Steps:
+    return (yield value)
+
+
+def received(output: Output) -> Lazy:
+    return Lazy(_ask, output)
+
+
+def all_of(*values: Lazy | Output | None) -> Steps:
     """The list of `values`, or None as soon as one is unknown."""
     known = []
     for lazy in values:
@@ -61,12 +95,13 @@ def all_of(values: Any) -> Steps:
     return known
 
 
-def derived(function: Callable[..., Any], *values: Lazy | None) -> Lazy:
-    def steps() -> Steps:
-        known = yield from all_of(values)
-        return None if known is None else function(*known)
+def _apply(function: Callable[..., Any], *values: Lazy) -> Steps:
+    known = yield from all_of(*values)
+    return None if known is None else function(*known)
 
-    return Lazy(steps)
+
+def derived(function: Callable[..., Any], *values: Lazy | None) -> Lazy:
+    return Lazy(_apply, function, *values)
 
 
 class Layout(NamedTuple):
@@ -87,50 +122,84 @@ class Layout(NamedTuple):
     def fit(self, value: Tensor) -> Tensor:
         return value.reshape(self.shape).to(self.dtype).contiguous()
 
+    def bytes_of(self, value: Tensor) -> Tensor:
+        return self.fit(value).as_strided((value.numel(),), (1,)).view(torch.uint8)
 
-class Contents(NamedTuple):
+    def view_of(self, memory: Tensor) -> Tensor:
+        offset = memory.storage_offset() // self.dtype.itemsize + self.offset
+        return torch.empty(0, dtype=self.dtype).set_(
+            memory.untyped_storage(), offset, self.shape, self.strides
+        )
+
+    def blank(self) -> Tensor:
+        """For an argument that gives only its dtype and shape."""
+        return torch.zeros((), dtype=self.dtype).expand(self.shape)
+
+
+class Contents:
     """A storage, as its last write and those before it."""
 
-    layout: Layout
-    value: Lazy | None
-    before: "Contents | None"
+    def __init__(self, layout: Layout, value: Lazy | None, before: "Contents | None", is_whole: bool) -> None:
+        """`is_whole` if the write fills the storage, in order."""
+        self.layout, self.value, self.before, self.is_whole = layout, value, before, is_whole
+        self.needs_peers: bool = any(each and each.needs_peers for each in (value, before))
+        self._assembled: Lazy | None = None
 
     def read(self, layout: Layout, storage_bytes: int) -> Lazy | None:
         if layout == self.layout:
             return self.value and derived(layout.fit, self.value)
-        return Lazy(functools.partial(self._assemble, layout, storage_bytes))
-
-    def _assemble(self, layout: Layout, storage_bytes: int) -> Steps:
-        # From the last write backwards, so that what is overwritten or lies elsewhere is never asked for.
-        memory = torch.zeros(storage_bytes, dtype=torch.uint8)
-        missing = torch.zeros(storage_bytes, dtype=torch.bool)
-        layout.bytes_in(missing).fill_(True)
-        write: Contents | None = self
-        while write and missing.any():
-            wanted = write.layout.bytes_in(missing)
-            if wanted.any():
-                if (value := (yield write.value)) is None:
-                    return None
-                data = write.layout.fit(value).flatten().view(torch.uint8).view(wanted.shape)
-                target = write.layout.bytes_in(memory)
-                target.copy_(torch.where(wanted, data, target))
-                wanted.fill_(False)
-            write = write.before
-        if missing.any():
-            return None
-        return layout.bytes_in(memory).flatten().clone().view(layout.dtype).view(layout.shape)
+        if self.is_whole:
+            return self.value and derived(layout.view_of, derived(self.layout.bytes_of, self.value))
+        if storage_bytes <= SMALL_BYTES:
+            return Lazy(_assemble, self, layout, storage_bytes)
+        if self._assembled is None:  # A data set that was filled row by row is read row by row.
+            whole = Layout(torch.uint8, (storage_bytes,), (1,), 0)
+            self._assembled = Lazy(_assemble, self, whole, storage_bytes)
+            self._assembled.is_for_loaders = storage_bytes > COSTLY_BYTES
+        return derived(layout.view_of, self._assembled)
 
 
-def result_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: Sequence[Any]) -> Lazy:
-    """The values that `op` leaves in `written`, and then what it returns. Its tensors are given as lazies."""
+def _assemble(last: Contents, layout: Layout, storage_bytes: int) -> Steps:
+    # From the last write backwards, so that what is overwritten or lies elsewhere is never asked for.
+    memory = torch.zeros(storage_bytes, dtype=torch.uint8)
+    missing = torch.zeros(storage_bytes, dtype=torch.bool)
+    layout.bytes_in(missing).fill_(True)
+    write: Contents | None = last
+    count = int(missing.sum())
+    while write and count:
+        wanted = write.layout.bytes_in(missing)
+        if found := int(wanted.sum()):
+            if (value := (yield write.value)) is None:
+                return None
+            target = write.layout.bytes_in(memory)
+            target.copy_(torch.where(wanted, write.layout.bytes_of(value).view(wanted.shape), target))
+            wanted.fill_(False)
+            count -= found
+        write = write.before
+    return None if count else layout.view_of(memory).clone()
 
-    def steps() -> Steps:
-        lazies = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Lazy)]
-        if (known := (yield from all_of(lazies))) is None:
-            return None
-        values = {lazy: value.clone() for lazy, value in zip(lazies, known, strict=True)}
-        real_args, real_kwargs = tree_map_only(Lazy, values.get, (args, kwargs))
-        result = op(*real_args, **on_cpu(real_kwargs))
-        return [*map(values.get, written), result]
 
-    return Lazy(steps)
+@dataclass(frozen=True)
+class Slot:
+    """Stands for a tensor among an op's arguments."""
+
+    number: int
+
+
+def run_op(
+    op: Any, arguments: Any, *inputs: Tensor, written: Sequence[int], seed: int | None = None
+) -> list[Any]:
+    """The values that `op` leaves in the `written` inputs, and then what it returns."""
+    tensors = [each.clone() if at in written else each for at, each in enumerate(inputs)]
+    args, kwargs = tree_map_only(Slot, lambda slot: tensors[slot.number], arguments)
+    if seed is None:
+        result = op(*args, **on_cpu(kwargs))
+    else:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            result = op(*args, **{key: each for key, each in on_cpu(kwargs).items() if key != "generator"})
+    return [*(tensors[at] for at in written), result]
+
+
+def item_of(values: Lazy | None, index: int) -> Lazy | None:
+    return values and derived(operator.itemgetter(index), values)

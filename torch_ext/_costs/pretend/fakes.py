@@ -19,7 +19,10 @@ NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOut
 
 # FSDP splits each weight into a piece for every rank, and the mode's own way is slow for so many.
 _SPLITS = (torch.ops.aten.split.Tensor, torch.ops.aten.split_with_sizes.default, torch.ops.aten.unbind.int)
-_READS_ONLY_METADATA = re.compile(r"copy_|fill_|zero_|.*_like|new_.*")  # Of its first argument.
+# Of its first argument.
+_READS_ONLY_METADATA = re.compile(
+    r"(copy|fill|zero|random|uniform|normal|bernoulli|exponential)_|.*_like|new_.*"
+)
 _UNINITIALISED = re.compile(r"(new_)?empty.*")
 _UNDECLARED_WRITES = ("running_mean", "running_var")
 # A gradient scaler asks it whether to skip the step. In the steady state nothing overflows.
@@ -53,7 +56,7 @@ class Fakes:
         if op in _SPLITS and args[0].layout == torch.strided:
             with fake_tensor.in_kernel_invocation_manager(self._mode):
                 pieces = op(*args, **kwargs)
-            return [self.wrap(piece, args[0].device) for piece in pieces]
+            return [self.wrap(piece, args[0].fake_device) for piece in pieces]
         try:
             return self._mode.dispatch(op, (), args, kwargs)
         except fake_tensor.UnsupportedOperatorException:
@@ -83,7 +86,8 @@ class Effects:
     """False for a view, and for an op that only allocates."""
     is_view: bool = False
     is_repeatable: bool = False
-    """Whether the arguments decide the result, and running it again does no harm."""
+    """Whether the arguments and a seed decide the result, and running it again does no harm."""
+    is_random: bool = False
 
 
 @functools.cache
@@ -103,5 +107,5 @@ def effects_of(op: OpOverload | HigherOrderOperator) -> Effects:
     aliases = op.is_view or torch.Tag.inplace_view in op.tags or op._opname == "_unsafe_view"
     touches_data = not aliases and not _UNINITIALISED.fullmatch(op._opname)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
-    is_repeatable = touches_data and not is_random and op.namespace in ("aten", "prims")
-    return Effects(written, frozenset(unread), touches_data, op.is_view, is_repeatable)
+    is_repeatable = touches_data and op.namespace in ("aten", "prims")
+    return Effects(written, frozenset(unread), touches_data, op.is_view, is_repeatable, is_random)

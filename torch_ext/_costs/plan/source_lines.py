@@ -1,4 +1,4 @@
-"""Ranks and lines of the user's code, as messages name them."""
+"""Lines of the user's code, as messages name them."""
 
 import functools
 import os
@@ -12,16 +12,17 @@ import torch_ext
 from torch_ext._graphs.calls.callers import frames
 
 _TORCH, _OURS = os.path.dirname(torch.__file__), os.path.dirname(torch_ext.__file__)
+_STDLIB = sysconfig.get_path("stdlib")
 
 
 @functools.cache
 def _is_users(file: str) -> bool:
     if file.startswith((_TORCH + os.sep, _OURS + os.sep, "<frozen")):
         return False
-    return not file.startswith(sysconfig.get_path("stdlib")) or "-packages" in file
+    return not file.startswith(_STDLIB) or "-packages" in file
 
 
-def place_of(stack: Iterable[tuple[FrameType, int]]) -> str:
+def line_of(stack: Iterable[tuple[FrameType, int]]) -> str:
     """The innermost lines that are not torch's, and the outermost: "model.py:7, from train.py:30"."""
     lines = [
         f"{frame.f_code.co_filename}:{line}" for frame, line in stack if _is_users(frame.f_code.co_filename)
@@ -29,5 +30,5 @@ def place_of(stack: Iterable[tuple[FrameType, int]]) -> str:
     return ", from ".join(lines[:2] + lines[2:][-1:]) or "the function that setup returned"
 
 
-def current_place() -> str:
-    return place_of((frame, frame.f_lineno) for frame in frames())
+def current_line() -> str:
+    return line_of((frame, frame.f_lineno) for frame in frames())

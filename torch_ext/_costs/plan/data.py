@@ -1,0 +1,98 @@
+"""Real data: loaders run on real tensors, and weights that are loaded stay in their files."""
+
+import os
+import zipfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, dataloader
+from torch.utils.data._utils import collate
+
+from torch_ext._compat.dispatch import outside_all_modes
+from torch_ext._compat.tensors import has_values, is_wrapper
+from torch_ext._costs.plan import files, patching
+from torch_ext._costs.plan.rank import Rank, active_rank
+
+_FOR_GPU = "myext_is_for_gpu"
+"""An attribute of a loaded storage."""
+
+
+def _loading(rank: Rank, original: Callable, *args: Any, **kwargs: Any) -> Any:
+    was_loading, rank.thread.is_loading = rank.thread.is_loading, True
+    try:
+        return original(*args, **kwargs)
+    finally:
+        rank.thread.is_loading = was_loading
+
+
+def _iterate(rank: Rank, original: Callable, loader: DataLoader) -> Any:
+    """Pinning would take a thread, and a real GPU."""
+    pins, loader.pin_memory = loader.pin_memory, False
+    try:
+        return _loading(rank, original, loader)
+    finally:
+        loader.pin_memory = pins
+
+
+def _collate(batch: list[Tensor], *, collate_fn_map: Any = None) -> Tensor:
+    """In a worker torch stacks into shared memory, which only tensors with values can fill."""
+    return collate.collate_tensor_fn(batch) if all(map(has_values, batch)) else torch.stack(batch)
+
+
+def _load(rank: Rank, original: Callable, f: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(f, str | os.PathLike):
+        f = files.as_the_plan_sees(f)
+        kwargs = kwargs | {"mmap": True} if zipfile.is_zipfile(f) else kwargs
+    return original(f, *args, **kwargs)
+
+
+def _restore_location(rank: Rank, original: Callable, storage: Any, location: str) -> Any:
+    if not location.startswith("cuda"):
+        return original(storage, location)
+    setattr(getattr(storage, "_untyped_storage", storage), _FOR_GPU, True)
+    return storage
+
+
+def _rebuild_tensor(rank: Rank, original: Callable, storage: Any, *args: Any) -> Tensor:
+    with outside_all_modes():
+        tensor = original(storage, *args)
+    return tensor.cuda() if hasattr(storage._untyped_storage, _FOR_GPU) else tensor
+
+
+def _outside_modes(rank: Rank, original: Callable, *args: Any, **kwargs: Any) -> Any:
+    with outside_all_modes():
+        return original(*args, **kwargs)
+
+
+def _new_parameter(
+    original: Callable, cls: type, data: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Any:
+    if (rank := active_rank()) is None:
+        return original(cls, data, *args, **kwargs)
+    data = torch.empty(0) if data is None else data
+    if not is_wrapper(type(data)):
+        with outside_all_modes():
+            data = rank.tensors.adopt_for_good(data, None)
+    if data.is_floating_point() or data.is_complex():
+        for block in rank.memory.blocks_of([data]):
+            block.holds_weights, block.contents, block.guess = True, None, 1.0
+    return original(cls, data, *args, **kwargs)
+
+
+def install() -> None:
+    patching.wrap(
+        {
+            (DataLoader, "__iter__"): _iterate,
+            (dataloader._BaseDataLoaderIter, "__next__"): _loading,
+            (torch, "load"): _load,
+            (torch.serialization, "default_restore_location"): _restore_location,
+            (torch._utils, "_rebuild_tensor"): _rebuild_tensor,
+            (torch.UntypedStorage, "copy_"): _outside_modes,
+        },
+        active_rank,
+    )
+    new = nn.Parameter.__new__
+    patching.replace(nn.Parameter, "__new__", staticmethod(lambda *a, **k: _new_parameter(new, *a, **k)))
+    collate.default_collate_fn_map[Tensor] = _collate
