@@ -16,10 +16,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torch_ext._backend.bootstrap.rendezvous import Bootstrap
 from torch_ext._backend.build import loader
 
 if TYPE_CHECKING:
+    from torch_ext._backend.bootstrap.rendezvous import Bootstrap
     from torch_ext._C import ControlBlock
 
 _SECONDS_TO_ANSWER = 0.1
@@ -28,7 +28,7 @@ _SIOCGIFADDR = 0x8915
 _LEAVE_NO_TIME_WAIT = struct.pack("ii", 1, 0)
 
 
-def exchange(bootstrap: Bootstrap, control: "ControlBlock", host_of: Sequence[int]) -> list[str]:
+def exchange(bootstrap: "Bootstrap", control: "ControlBlock", host_of: Sequence[int]) -> list[str]:
     """Returns each rank's lifeline as "address:port", or "" where this rank cannot or need not use it.
 
     A firewall refuses a port as the kernel does for the dead. So only a lifeline that answers now is kept.
