@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import inspect
 
 for name in (
     "expecttest",
@@ -19,4 +20,5 @@ for name in (
 ):
     importlib.import_module(name)
 
+inspect.getmodule(inspect.currentframe())  # Or each rank maps files to modules, to register our ops.
 gc.freeze()  # A rank's collector would otherwise walk all of that, and copy each page that it touches.

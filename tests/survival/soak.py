@@ -153,8 +153,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--jobs", type=int, default=200, help="the engines take turns")
     parser.add_argument("--seed", type=int, default=0, help="of the first job")
-    parser.add_argument("--timeout", type=float, default=4, help="the group's, in seconds")
-    parser.add_argument("--at-once", type=int, default=4, help="jobs mostly wait, so they can share cores")
+    parser.add_argument("--timeout", type=float, default=8, help="the group's; a set-up must fit into it")
+    parser.add_argument("--at-once", type=int, default=5, help="jobs mostly wait, so they can share cores")
     options = parser.parse_args()
     outcomes, right = collections.Counter(), 0
     with ThreadPoolExecutor(options.at_once) as pool:

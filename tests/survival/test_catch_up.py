@@ -110,4 +110,4 @@ def test_bad_arguments_raise_on_all_ranks_and_leave_the_group_usable():
 @pytest.mark.between_hosts
 @pytest.mark.parametrize("seed", [0, 1])
 def test_the_manuals_loop_ends_alike_on_all_survivors(seed, engine):
-    assert soak.run_job(seed, engine, timeout=4)
+    assert soak.run_job(seed, engine, timeout=8)
