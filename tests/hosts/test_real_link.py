@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -17,7 +18,7 @@ import torch.distributed as dist
 from expecttest import assert_expected_inline
 
 import torch_ext
-from tests.faults.jobs import await_marks, error_of, mark
+from tests.faults.jobs import MOMENT, await_marks, error_of, mark
 from tests.hosts import training
 from tests.hosts.namespaces import ADDRESSES, INTERFACE, linked_namespaces
 
@@ -127,6 +128,29 @@ def test_a_rank_that_is_done_may_leave_while_its_data_is_still_on_a_slow_link(li
         return tensor.unique().tolist()
 
     assert link.run(body, "ab") == [[1], [1]]
+
+
+def test_a_receive_that_its_sender_leaves_half_done_ends_and_is_written_no_more(link):
+    """UCX cannot cancel it. Small fragments make it all but certain that the death cuts a piece in two."""
+    link.throttle("26mbit")
+
+    def body(rank):
+        os.environ.update(UCX_TCP_TX_SEG_SIZE="8k", UCX_TCP_RX_SEG_SIZE="8k", UCX_TCP_SNDBUF="32k")
+        group, data = dist.new_group(), torch.full((8 << 20,), 1 - rank, dtype=torch.uint8)
+        work = (dist.irecv if rank else dist.isend)(data, 1 - rank, group)
+        if rank == 0:
+            await_marks("arriving")
+            os.kill(os.getpid(), signal.SIGKILL)
+        while not data[0]:
+            time.sleep(0.001)
+        mark("arriving")
+        error = error_of(work.wait)
+        data.zero_()
+        time.sleep(MOMENT)
+        return error, bool(data.any())
+
+    error, written = link.run(body, "ab", casualties=[0])[1]
+    assert re.match("myext: rank 0 .*died, and is needed for recv", error) and not written
 
 
 def slow_transfers(rank):
