@@ -181,6 +181,7 @@ def test_both_engines_give_the_same_bits(placement_of_ranks):
     assert len({digest for pair in results for digest in pair}) == 1
 
 
+@pytest.mark.slow
 def test_a_death_while_gloo_connects_leaves_nothing_behind():
     """Of two ranks the one with the lower port waits for the other, so there are several victims."""
     victims = range(3, 8)
@@ -218,6 +219,7 @@ def test_our_declarations_match_the_headers_of_ucx():
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_the_set_up_values_of_1024_hosts_pass_a_tcp_store():
     """Rank 0 and the last of 8,192 ranks are real. The others only leave their entries in the store."""
     size = 8192

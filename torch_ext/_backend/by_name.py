@@ -18,7 +18,7 @@ def make_name_known() -> None:
     Patch.wrapping(dist.ProcessGroup, "_get_backend_name", _name_for_sharded_tensors).apply()
     when_imported("ignite.distributed.comp_models.native", _patch_ignite)
     # From torch 2.15 any other group gets a second flight recorder, which costs as much as a small call.
-    getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(BACKEND_NAME)
+    getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(BACKEND_NAME)
 
 
 def _name_for_sharded_tensors(original: Callable[..., str], group: dist.ProcessGroup) -> str:

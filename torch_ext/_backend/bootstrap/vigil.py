@@ -52,17 +52,19 @@ class Vigil(contextlib.ExitStack):
 
     def _read_register(self) -> None:
         """Only rank 0 knows who has come, so without it the ranks sign in at the store."""
-        store, rank = self._spec.store, self._spec.rank
         if not self._token:
-            store.append(self._key, f"{rank}:{monitor.new_token()} ")
+            self._sign(monitor.new_token())
             self.callback(self._sign_off)
-        entries = [entry.split(":") for entry in store.get(self._key).decode().split()]
+        entries = [entry.split(":") for entry in self._spec.store.get(self._key).decode().split()]
         self._token = entries[0][1]  # Tells `status` which ranks belong together.
         self._present = {int(signer) for signer, token in dict(entries).items() if token}
 
     def _sign_off(self) -> None:
         with contextlib.suppress(RuntimeError):
-            self._spec.store.append(self._key, f"{self._spec.rank}: ")
+            self._sign("")
+
+    def _sign(self, token: str) -> None:
+        self._spec.store.append(self._key, f"{self._spec.rank}:{token} ")  # type: ignore[attr-defined]
 
     def _call(self) -> str:
         if self._spec.name != "default":

@@ -139,7 +139,7 @@ class _Examination:
     def _add_set_ups(self) -> None:
         notices = [notice for notice in map(notice_in, self._job.notices) if notice]
         present = {(notice.identity.group, notice.identity.rank) for notice in notices}
-        waits = {}
+        waits: dict[int, Wait] = {}
         for notice in notices:
             identity, pid = notice.identity, notice.pid or None
             awaited = [rank for rank in notice.awaited if (identity.group, rank) not in present]
