@@ -21,7 +21,9 @@ class CallingThreads {
       last_ = own;
       calls_left_ = kRememberedCalls;
     }
-    return calls_left_.load(kRelaxed) > 0 && calls_left_-- > 0;
+    if (calls_left_.load(kRelaxed) <= 0) return false;
+    --calls_left_;
+    return true;
   }
 
  private:
