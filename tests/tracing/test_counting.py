@@ -121,7 +121,7 @@ class Codebook(MoCo):
 
     def __init__(self, fails):
         super().__init__()
-        self.fails, self.seen, self.norm = fails, 0, nn.BatchNorm1d(4)
+        self.fails, self.seen, self.norm = fails, [], nn.BatchNorm1d(4)
         self.codes = nn.Parameter(torch.ones(4), requires_grad=False)
         self.register_buffer("center", torch.zeros(4))
 
@@ -130,7 +130,8 @@ class Codebook(MoCo):
         total = reduced(x.sum(0))
         self.center, self.last = self.center + total, total
         self.codes.data.add_(total)
-        self.seen += 1
+        self.seen.append(total)
+        self.has_center = True
         if self.fails:
             raise KeyError
         return logits
@@ -146,9 +147,13 @@ def test_a_count_leaves_no_pretend_data_in_the_model(fails):
                 FlopCountAnalysis(model, sample(rank, 0)).total()
         # MoCo moves its key encoder before it communicates, as it does under fvcore with no job.
         changed = {name for name, value in model.state_dict().items() if not value.equal(before[name])}
-        return {name for name in changed if not name.startswith("key.")}, model.seen, hasattr(model, "last")
+        return (
+            {name for name in changed if not name.startswith("key.")},
+            model.seen,
+            {"last", "has_center"} & vars(model).keys(),
+        )
 
-    assert run_job(body, 2) == [(set(), 0, False)] * 2
+    assert run_job(body, 2) == [(set(), [], set())] * 2
 
 
 def test_a_count_that_we_do_not_answer_is_fvcores_own():

@@ -22,11 +22,13 @@ class _Count:
         self._model = model
         self._undo = ExitStack()
         self._is_answered = False
+        self._keep(model.buffers())
         for module in model.modules():
-            for table in (vars(module), module._buffers):
-                if isinstance(table, dict):  # A TorchScript module keeps its buffers elsewhere.
-                    self._undo.callback(_restore_table, table, dict(table))
-        self._keep([*model.buffers(), *(value for each in model.modules() for value in vars(each).values())])
+            # All attributes, since a flag may say that a buffer is filled.
+            attributes = [value for value in vars(module).values() if value is not module._parameters]
+            for items in (vars(module), *(each for each in attributes if type(each) in (dict, list))):
+                self._undo.callback(_restore_items, items, items.copy())
+            self._keep(attributes)
 
     def before_answer(self) -> None:
         """Weights are copied only now, so that a count without collectives does not pay for them."""
@@ -47,13 +49,9 @@ class _Count:
                     keep_values(self._undo, data)
 
 
-def _restore_table(table: dict[str, Any], contents: dict[str, Any]) -> None:
-    """Only tensors and numbers, since wrappers note in other attributes that they are set up."""
-    for name, value in list(table.items()):
-        if name in contents and (isinstance(value, Tensor) or type(contents[name]) in (Tensor, int, float)):
-            table[name] = contents[name]
-        elif isinstance(value, Tensor):
-            del table[name]
+def _restore_items(items: Any, contents: Any) -> None:
+    items.clear()
+    (items.extend if isinstance(items, list) else items.update)(contents)
 
 
 _count: ContextVar[_Count | None] = ContextVar("count", default=None)
