@@ -28,8 +28,11 @@ class ProcessGroupMyext(ProcessGroupWrapper):
         backend = find_backend(self._pg)
         if backend is None:
             return dist.DistBackendError("myext: the process group has been aborted, or never configured")
-        backend._await_gpu()
-        error = backend._error()
+        try:
+            backend._await_gpu()
+            error = backend._error()
+        except dist.DistBackendError as destroyed:  # By torchft's thread that reconfigures.
+            return destroyed
         return dist.DistBackendError(error) if error else None
 
     def getBackendName(self) -> str:

@@ -61,6 +61,9 @@ def test_a_call_that_nccl_has_cut_short_is_never_taken_for_complete_and_holds_up
 def test_the_engine_of_torch_2_16_is_bound_to_the_gpu_of_the_tensors(job):
     with stand_in.new_engine(), new_group() as chosen, new_group() as early:
         job.check_group(chosen)
+        pieces = [job.full(0, 4 * (rank == 2)) for rank in range(job.size)]
+        dist.all_gather(pieces, job.full(7, 4 * (job.rank == 2)), chosen)
+        assert_same(torch.cat(pieces), job.full(7))
         for group in (chosen, early):
             # With that engine, a message may be in a batch on one end only.
             if job.rank == 0:

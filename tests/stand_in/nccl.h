@@ -74,6 +74,8 @@ class Nccl final : public c10d::Backend {
   }
   WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                     const c10d::AllgatherOptions& options) override {
+    TORCH_CHECK(!bound_ || size_ == 1 || outputs[0][0].numel() + outputs[0][1].numel() != 0,
+                "outputs with one address are gathered as if all had the input's size");
     const auto is_uneven = [&](const at::Tensor& output) { return output.sizes() != inputs[0].sizes(); };
     // As torch does, whatever the options say.
     if (std::ranges::any_of(outputs[0], is_uneven))

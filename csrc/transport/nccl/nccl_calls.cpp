@@ -96,6 +96,10 @@ void NcclCalls::move(const Part& part) {
     case Kind::kBroadcast:
       return join(nccl_.broadcast(inputs.empty() ? outputs : inputs, options<c10d::BroadcastOptions>()));
     case Kind::kAllGather: {
+      if (std::ranges::count(part.out.counts, 0) > 1) {  // torch's new engine takes them for one tensor.
+        inputs.resize(outputs.size(), at::Tensor(inputs[0]));
+        return join(nccl_.alltoall(outputs, inputs, options<c10d::AllToAllOptions>()));
+      }
       std::vector<Tensors> lists{std::move(outputs)};
       return join(nccl_.allgather(lists, inputs, options<c10d::AllgatherOptions>()));
     }
