@@ -13,6 +13,7 @@ from tests.gpu.lateness import (
     on_late_streams,
     on_other_gpu,
     stall,
+    synchronize,
     written_late,
 )
 from tests.placements import NCCL, ROUTES, SHARED, STAGED, placed
@@ -65,6 +66,7 @@ def test_an_input_may_be_overwritten_once_its_call_has_been_waited_for(job, fini
         result = torch.cat(pieces) if name == "gather" and pieces else tensor.clone()
         for given in [tensor, *(pieces or [])]:
             given.fill_(-1)
+        synchronize(job)
         if name in ("broadcast", "scatter"):
             assert_same(result, job.full(1 if name == "broadcast" else job.rank + 1))
         elif job.rank == 0:
