@@ -2,6 +2,7 @@
 
 import os
 import signal
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -77,7 +78,7 @@ def test_an_error_in_nccl_on_another_rank_releases_the_streams():
     run_stuck(NCCL, fail, "rank 2 had an error in NCCL")
 
 
-@on_any_nccl
+@placed(NCCL, replace(NCCL, name="stand-in-nccl-aba", hosts="aba"), CUDA_NCCL)
 @pytest.mark.parametrize("first", ["all_reduce", "irecv"])
 def test_a_death_while_nccl_connects_raises(placement, first):
     def body(job):
@@ -86,7 +87,7 @@ def test_a_death_while_nccl_connects_raises(placement, first):
             creator.DeviceApi.create_nccl = kill_self
             dist.all_reduce(job.full(1)) if first == "all_reduce" else dist.send(job.full(1), 0)
         elif job.rank == 0 or first == "all_reduce":
-            with pytest.raises(dist.DistBackendError, match="rank 1 died"):
+            with pytest.raises(dist.DistBackendError, match="rank 1 (on host b )?died"):
                 CALLS[first](job, None).wait()
         torch.accelerator.synchronize()
 

@@ -48,6 +48,10 @@ void NcclTransport::connect(const TransportContext& context) {
       [&](Clock::time_point start) {
         control.failure.check();
         control.detector.check_members();
+        // That passes over a rank of another host, in case it has finished the call. Here none can have.
+        if (const RankStatuses gone = control.liveness.remote_departures(); !gone.empty()) {
+          throw departure(context_.topology, control.progress.activity(), gone[0].first, gone[0].second);
+        }
         if (policy.expired(start)) throw control.detector.time_out_collective(policy.timeout);
       });
   context.channel->barrier();  // A rank that had finished this call would not be missed by those still in it.
