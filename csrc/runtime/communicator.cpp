@@ -126,6 +126,7 @@ CompletionPtr Communicator::compare_launched(const Op& op) {
   if (checks_ == Checks::kHost) return nullptr;
   Op outline = op.outline();
   outline.blocking = checks_ == Checks::kAll;
+  if (!outline.timeout) outline.timeout = timeout();  // That of now, as NCCL takes it.
   CompletionPtr verdict = enqueue(std::move(outline));
   if (!verdict) return nullptr;
   ++comparisons_;

@@ -87,7 +87,7 @@ def test_a_death_while_nccl_connects_raises(placement, first):
             creator.DeviceApi.create_nccl = kill_self
             dist.all_reduce(job.full(1)) if first == "all_reduce" else dist.send(job.full(1), 0)
         elif job.rank == 0 or first == "all_reduce":
-            with pytest.raises(dist.DistBackendError, match="rank 1 (on host b )?died"):
+            with pytest.raises(dist.DistBackendError, match=r"rank 1 (on host b )?died"):
                 CALLS[first](job, None).wait()
         torch.accelerator.synchronize()
 
