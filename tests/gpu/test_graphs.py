@@ -1,5 +1,7 @@
 """CUDA graphs."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -71,5 +73,10 @@ def test_nccl_may_be_captured_once_the_route_is_chosen(job):
         job.check_group(group)
         with pytest.raises(dist.DistBackendError, match="Wait for one such message before the capture"):
             dist.isend(job.full(0), job.next, group)
+    for context in (contextlib.nullcontext, capturing):
+        with context():
+            works = [dist.isend(job.full(0), job.next, group), dist.irecv(job.full(0), job.previous, group)]
+            for work in works:
+                work.wait()
     job.check_group(group)
     dist.destroy_process_group(group)

@@ -163,6 +163,16 @@ LaunchPtr Link::launch(Op& op, bool capturing) {
   return launch;
 }
 
+bool Link::finishes_opening() {
+  while (true) {
+    std::unique_lock lock(mutex_);
+    if (starter_ == std::thread::id() || starter_ == std::this_thread::get_id())
+      return state_ != State::kOpening;
+    lock.unlock();
+    std::this_thread::sleep_for(1ms);
+  }
+}
+
 std::optional<Signature> Link::pending() {
   const std::scoped_lock lock(mutex_);
   return !parked_.empty() || starter_ != std::thread::id() || !lane_.idle() ? std::optional(last_call_)

@@ -30,6 +30,8 @@ class Link : public std::enable_shared_from_this<Link> {
   void decline();
 
   State state() const { return state_; }
+  // Waits for the thread if it has only parked messages left to start. Returns whether the link is open.
+  bool finishes_opening();
   LaunchPtr launch(Op& op, bool capturing);
   // A message that has yet to end, if there is one.
   std::optional<Signature> pending();

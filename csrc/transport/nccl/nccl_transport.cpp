@@ -117,7 +117,8 @@ std::shared_ptr<Link> NcclTransport::link_for(const Op& op) {
   const auto found = links_.find(direction);
   std::shared_ptr<Link> link = found != links_.end() ? found->second : nullptr;
   lock.unlock();
-  if ((!link || link->state() == Link::State::kOpening) && context_.api.is_capturing(op.device)) {
+  if ((!link || link->state() == Link::State::kOpening) && context_.api.is_capturing(op.device) &&
+      !(link && link->finishes_opening())) {
     throw Failure(Cause::kAborted,
                   c10::str("myext: ", op.signature.describe(context_.topology),
                            " cannot be captured in a CUDA graph, because the two ranks have yet to connect. "
@@ -172,6 +173,7 @@ LaunchPtr NcclTransport::launch_messages(std::span<Op> ops, bool batched, bool c
 std::vector<std::shared_ptr<Link>> NcclTransport::links() {
   std::vector<std::shared_ptr<Link>> all;
   const std::scoped_lock lock(mutex_);
+  all.reserve(links_.size());
   for (const auto& [direction, link] : links_) all.push_back(link);
   return all;
 }

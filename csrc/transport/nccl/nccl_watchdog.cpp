@@ -89,6 +89,7 @@ void NcclTransport::end_comms() {
   }
   // All at once: each frees memory, which waits for the others' kernels, and may wait for its peers.
   std::vector<std::future<void>> ends;
+  ends.reserve(open.size());
   for (const auto& comm : open) ends.push_back(std::async(std::launch::async, [=] { comm->end(abort); }));
 }
 
