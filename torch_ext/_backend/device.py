@@ -129,7 +129,7 @@ class DeviceApi:
         # A connection of its own, because NCCL's wait for a rank blocks it, and may never end.
         store = self.store
         with contextlib.suppress(RuntimeError):  # A store that is written in Python has no clone.
-            store = store.clone()
+            store = store.clone()  # type: ignore[attr-defined]
         with _creating, _environment(_nccl_variables()):
             return nccl(dist.PrefixStore(part, store), ranks.index(self.rank), len(ranks), options, *binding)
 
