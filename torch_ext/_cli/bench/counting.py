@@ -31,7 +31,7 @@ def main(arguments: argparse.Namespace) -> int:
 
     rows = []
     for name, model, inputs in _models():
-        timed = counters[:1] if inputs.is_meta else counters  # fvcore refuses a decoder's cache.
+        timed = counters[:1] if inputs.is_meta else counters  # Its target is a time, not a ratio.
         flops, *_ = [_count(counter, model, inputs)[0] for counter in timed]  # This round warms up.
         rounds = [[_count(counter, model, inputs)[1] for counter in timed] for _ in range(arguments.rounds)]
         ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
