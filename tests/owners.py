@@ -1,7 +1,49 @@
-"""The classes of torch whose private attributes each module reads from a value, for test_compat.py."""
+"""For test_compat.py: the classes of torch whose private attributes each module reads from a value."""
+
+import torch.distributed as dist
+
+_FSDP1, _FSDP2 = "torch.distributed.fsdp", "torch.distributed.fsdp._fully_shard"
+_PIPELINING = "torch.distributed.pipelining"
 
 OWNERS = {
-    "": ("torch.Tensor", "torch.UntypedStorage", "torch.nn.Module", "torch.distributed.ProcessGroup"),
+    "": (
+        "torch.Tensor",
+        "torch.UntypedStorage",
+        "torch._ops.OpOverload",
+        "torch.distributed.ProcessGroup",
+        "torch.distributed.Reducer",
+        "torch.nn.Module",
+    ),
+    "_backend/torch_options.py": ("torch.distributed.ProcessGroupGloo", "torch.distributed.ProcessGroupGloo._Options"),
+    "_costs/plan/training.py": ("torch.autograd.graph.Node",),
+    "_costs/pretend/modules.py": ("torch.jit.RecursiveScriptModule", "torch.ScriptModule"),
+    "_costs/pretend/tables.py": ("torch._C._distributed_c10d.FakeProcessGroup",),
+    "_costs/pretend/wrappers/ddp.py": (
+        "torch.nn.parallel.DistributedDataParallel",
+        "torch.distributed._composable.replicate._ReplicateState",
+    ),
+    "_costs/pretend/wrappers/fsdp1.py": (
+        f"{_FSDP1}._common_utils._FSDPState",
+        f"{_FSDP1}.FullyShardedDataParallel",
+        f"{_FSDP1}._flat_param.FlatParamHandle",
+        f"{_FSDP1}._flat_param.FlatParameter",
+    ),
+    "_costs/pretend/wrappers/fsdp2.py": (
+        f"{_FSDP2}._fsdp_state.FSDPState",
+        f"{_FSDP2}._fsdp_param_group.FSDPParamGroup",
+        f"{_FSDP2}._fsdp_param.FSDPParam",
+    ),
+    "_costs/pretend/wrappers/pipelining.py": (
+        f"{_PIPELINING}.PipelineStage",
+        f"{_PIPELINING}.schedules.PipelineScheduleSingle",
+        f"{_PIPELINING}.schedules.PipelineScheduleMulti",
+    ),
+    "_graphs/jit/graph.py": ("torch._C",),
 }
-# For a name that only some versions of torch have, whether this one must.
-OF_OTHER_VERSIONS = {}
+# For a name that only some releases or builds of torch have, whether this one must.
+OF_OTHER_VERSIONS = {
+    "ProcessGroupNCCL": lambda version: dist.is_nccl_available(),
+    "_fsdp_param_group": lambda version: version < (2, 12),
+    "_fsdp_param_groups": lambda version: version >= (2, 12),
+    "_parent_group": lambda version: version >= (2, 15),
+}

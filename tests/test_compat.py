@@ -122,4 +122,4 @@ def test_this_torch_has_what_we_use():
         for fault in faults_in(path, tree, [*OWNERS[""], *OWNERS.get(path.as_posix(), ())], ours)
         if fault.partition(":")[0].rpartition(".")[2] not in excused
     }
-    assert sorted(faults) == []
+    assert not faults, "\n".join(sorted(faults))
