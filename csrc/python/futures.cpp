@@ -70,13 +70,15 @@ py::object wait(const PythonFuture& future) {
 
 }  // namespace
 
-void order_callbacks_of(const py::type& future_class) {
+py::dict ordered_future_methods(const py::type& future_class) {
+  py::dict methods;
   const auto replace = [&](const char* name, auto method) {
-    future_class.attr(name) = py::cpp_function(method, py::name(name), py::is_method(future_class));
+    methods[name] = py::cpp_function(method, py::name(name), py::is_method(future_class));
   };
   replace("then", &then);
   replace("add_done_callback", &add_done_callback);
   replace("wait", &wait);
+  return methods;
 }
 
 }  // namespace myext

@@ -172,7 +172,7 @@ void define(py::module_& module) {
   module.def("create_segment", &create_segment);
   module.def("vector_width", [] { return kernels::name_of(kernels::vector_width()); });
   module.def("set_inside_trace", [](bool inside) { return std::exchange(inside_trace, inside); });
-  module.def("order_callbacks_of", &order_callbacks_of);
+  module.def("ordered_future_methods", &ordered_future_methods);
   module.def("watch_sigint", &interpreter::watch_sigint);
   module.def("shut_out_other_threads", &interpreter::shut_out_other_threads);
   module.def("prepare_for_exit", &Communicator::prepare_all_for_exit, NoGil());

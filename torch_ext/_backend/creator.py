@@ -30,6 +30,7 @@ from torch_ext._backend.lifetime import wind_down_at_exit
 from torch_ext._backend.liveness import launcher, lifeline, stores
 from torch_ext._backend.network.choice import connect_hosts
 from torch_ext._backend.settings import CHECKS, Settings
+from torch_ext._compat.patch import Patch
 from torch_ext._text import spell
 
 if TYPE_CHECKING:
@@ -181,7 +182,8 @@ def _assemble(
 @functools.cache
 def _extend_torch() -> None:
     """Once, and only in a program that has a group of ours."""
-    loader.load().order_callbacks_of(torch._C.Future)
+    for name, method in loader.load().ordered_future_methods(torch._C.Future).items():
+        Patch(torch._C.Future, name, method).apply()
     copyreg.pickle(dist.ProcessGroup, _refuse_pickling)
     make_name_known()
     try:
