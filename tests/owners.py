@@ -14,7 +14,10 @@ OWNERS = {
         "torch.distributed.Reducer",
         "torch.nn.Module",
     ),
-    "_backend/torch_options.py": ("torch.distributed.ProcessGroupGloo", "torch.distributed.ProcessGroupGloo._Options"),
+    "_backend/torch_options.py": (
+        "torch.distributed.ProcessGroupGloo",
+        "torch.distributed.ProcessGroupGloo._Options",
+    ),
     "_costs/plan/training.py": ("torch.autograd.graph.Node",),
     "_costs/pretend/modules.py": ("torch.jit.RecursiveScriptModule", "torch.ScriptModule"),
     "_costs/pretend/tables.py": ("torch._C._distributed_c10d.FakeProcessGroup",),

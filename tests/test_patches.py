@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch_ext
 from tests.ranks import init_group, run_ranks
 from tests.torchscript import HAS_TORCHSCRIPT
+from torch_ext._backend.survival import shrink_group
 from torch_ext._compat import patch
 from torch_ext._compat.patch import Patch
 from torch_ext._compat.patch_table import TABLE
@@ -96,7 +97,10 @@ def use_everything(rank):
         with torch_ext.trace_options(inline_functions=True):
             torch.jit.trace(shared, torch.ones(2))
         torch.jit._get_trace_graph(shared, torch.ones(2))  # As fvcore does.
+        torch.jit._get_trace_graph(shared, torch.ones(2))
+    shrink_group._patch_torch()
     lasting = list(patch.in_force)
+    torch_ext.analyze(torch.nn.Linear(2, 2), torch.ones(2))
     with torch_ext.dry_run(world_size=2):
         shared(torch.ones(2))
     torch_ext.analyze(torch.nn.ReLU(), torch.ones(2))
@@ -105,7 +109,7 @@ def use_everything(rank):
     unlisted = {
         f"{each.owner.__name__}.{each.name}" for each in applied if not any(row.covers(each) for row in TABLE)
     }
-    return unlisted, [row.when for row in TABLE if not any(map(row.covers, applied))], misfits
+    return unlisted, [row.when for row in TABLE if row.names and not any(map(row.covers, applied))], misfits
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 
 from torch_ext._backend import torch_options as backends
-from torch_ext._compat import cuda
 
 _creating = threading.Lock()  # Several threads make NCCLs, and there is one environment.
 
@@ -100,11 +99,11 @@ class DeviceApi:
     def allocate_shared(self, device: torch.device, size: int) -> tuple[torch.Tensor, list[str]]:
         """Shares memory as torch.multiprocessing does. Each ticket holds one reference to it."""
         memory = torch.empty(size, dtype=torch.uint8, device=device)
-        handles = [cuda.export_ipc_handle(memory) for _ in self.global_ranks[1:]]
+        handles = [memory.untyped_storage()._share_cuda_()[1:] for _ in self.global_ranks[1:]]
         return memory, ["", *(base64.b64encode(pickle.dumps(handle)).decode() for handle in handles)]
 
     def open_shared(self, device: torch.device, ticket: str) -> torch.Tensor:
-        storage = cuda.open_ipc_handle(device, pickle.loads(base64.b64decode(ticket)))
+        storage = torch.UntypedStorage._new_shared_cuda(device.index, *pickle.loads(base64.b64decode(ticket)))
         return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
 
     def collect_shared(self) -> None:

@@ -11,7 +11,9 @@ class Row(NamedTuple):
     what: str
     why: str
     names: str
-    """Patterns for the last word of an owner's name and its attribute, with spaces between them."""
+    """Patterns for the last word of an owner's name and its attribute, with spaces between them.
+
+    There are none for processes that run only our code."""
 
     def covers(self, patch: Patch) -> bool:
         name = f"{patch.owner.__name__.rpartition('.')[2]}.{patch.name}"
@@ -30,6 +32,18 @@ TABLE = (
         "`Future.then`, `add_done_callback` and `wait`",
         "Callbacks keep one order on all ranks",
         "Future.then Future.add_done_callback Future.wait",
+    ),
+    Row(
+        "From the first group",
+        "The backend's name as `ShardedTensor` and ignite see it",
+        "Under a name that they do not know, the one asks for a GPU and the other skips DDP",
+        "ProcessGroup._get_backend_name _NativeDistModel.backend",
+    ),
+    Row(
+        "From the first `shrink_group`",
+        "Its last step",
+        "It takes the new backend for gloo or NCCL",
+        "distributed_c10d._finalize_shrunk_group",
     ),
     Row(
         "From the first replaced gloo group",
@@ -89,5 +103,11 @@ TABLE = (
         "The attributes of `autograd.Function` classes",
         "To see each `forward`, which may have a handle",
         "FunctionMeta.__getattribute__",
+    ),
+    Row(
+        "In a plan's own processes",
+        "`torch.cuda`, tensors, loaders, checkpoints and files",
+        "To pretend a GPU, and overwrite nothing",
+        "",
     ),
 )
