@@ -4,6 +4,7 @@ import torch.distributed as dist
 
 _FSDP1, _FSDP2 = "torch.distributed.fsdp", "torch.distributed.fsdp._fully_shard"
 _PIPELINING = "torch.distributed.pipelining"
+_SCRIPT = ("torch.jit._script.RecursiveScriptModule", "torch.ScriptModule")
 
 OWNERS = {
     "": (
@@ -19,7 +20,12 @@ OWNERS = {
         "torch.distributed.ProcessGroupGloo._Options",
     ),
     "_costs/plan/training.py": ("torch.autograd.graph.Node",),
-    "_costs/pretend/modules.py": ("torch.jit.RecursiveScriptModule", "torch.ScriptModule"),
+    "_costs/analyze/forward.py": _SCRIPT,
+    "_costs/plan/data.py": ("torch.TypedStorage",),
+    "_costs/plan/gpu/kernels.py": ("torch.ops.aten",),
+    "_costs/plan/gpu/runtime.py": ("torch.optim.optimizer", "torch.utils._foreach_utils"),
+    "_costs/plan/tensors.py": ("torch.ops.aten",),
+    "_costs/pretend/state.py": _SCRIPT,
     "_costs/pretend/tables.py": ("torch._C._distributed_c10d.FakeProcessGroup",),
     "_costs/pretend/wrappers/ddp.py": (
         "torch.nn.parallel.DistributedDataParallel",
@@ -27,6 +33,7 @@ OWNERS = {
     ),
     "_costs/pretend/wrappers/fsdp1.py": (
         f"{_FSDP1}._common_utils._FSDPState",
+        f"{_FSDP1}._init_utils._init_core_state",
         f"{_FSDP1}.FullyShardedDataParallel",
         f"{_FSDP1}._flat_param.FlatParamHandle",
         f"{_FSDP1}._flat_param.FlatParameter",

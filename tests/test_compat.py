@@ -30,12 +30,12 @@ def resolve(name):
         return ABSENT
 
 
-def names_defined(tree):
-    """Functions, classes, their fields, and the attributes of `self` and `cls`."""
+def names_defined(tree, receivers=("self", "cls")):
+    """Functions, classes, their fields, and the attributes of `receivers`."""
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             yield node.name
-        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "cls"):
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) in receivers:
             yield node.attr
         elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
             yield node.target.id
@@ -45,9 +45,11 @@ def names_defined(tree):
 def members_of(owner):
     """Instances get most of theirs only when they are made, so the source of the class tells."""
     found = set(dir(owner))
-    for base in getattr(owner, "__mro__", ()):
+    for base in getattr(owner, "__mro__", [owner] * inspect.isfunction(owner)):
         try:
-            found.update(names_defined(ast.parse(textwrap.dedent(inspect.getsource(base)))))
+            found.update(
+                names_defined(ast.parse(textwrap.dedent(inspect.getsource(base))), ("self", "state"))
+            )
         except (OSError, TypeError, SyntaxError):  # A class written in C++.
             continue
     return found
@@ -80,10 +82,12 @@ def faults_in(path, tree, owners, ours=frozenset()):
         head, *rest = (spelling := ast.unparse(node)).split(".")
         if head in imported and re.fullmatch(r"[\w.]+", spelling):
             candidates = [resolve(name := ".".join([imported[head], *rest]))]
-            if candidates == [ABSENT] and not name.startswith("torch.ops."):
+            if candidates == [ABSENT] and not name.startswith(
+                ("torch.ops.", "torch.distributed.group.WORLD.")
+            ):
                 yield name
         elif isinstance(node, ast.Attribute) and is_private(name := node.attr) and name not in ours:
-            holders = [owner for owner in owners if name in members_of(owner)]
+            holders = [owner for owner in owners if name in members_of(owner) or hasattr(owner, name)]
             if not holders:
                 yield name
             methods = [inspect.getattr_static(owner, name, None) for owner in holders]
@@ -112,7 +116,11 @@ def test_the_check_finds_a_wrong_owner_or_signature(source, fault):
 
 def test_this_torch_has_what_we_use():
     modules = list(python_modules())
-    ours = {name for _, tree in modules for name in names_defined(tree)} | {"_getframe"}
+    ours = {name for _, tree in modules for name in names_defined(tree)} | {
+        "_getframe",
+        "_exit",
+        "_NativeDistModel",
+    }  # Python's and ignite's.
     ours |= set(names_defined(ast.parse((PACKAGE / "_C.pyi").read_text())))
     version = tuple(map(int, torch.__version__.split(".")[:2]))
     excused = {name for name, has_it in OF_OTHER_VERSIONS.items() if not has_it(version)}

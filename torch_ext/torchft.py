@@ -3,10 +3,11 @@
 import torch.distributed as dist
 from torchft.process_group import ProcessGroupWrapper
 
+from torch_ext._backend import BACKEND_NAME
 from torch_ext._backend.creator import merge_groups
 from torch_ext._backend.device import disclaim_absent_gpus
 from torch_ext._backend.inspection import find_backend
-from torch_ext._backend.register import BACKEND_NAME, register
+from torch_ext._backend.register import register
 from torch_ext._compat import groups
 
 __all__ = ["ProcessGroupMyext"]
@@ -17,7 +18,7 @@ class ProcessGroupMyext(ProcessGroupWrapper):
 
     def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> dist.ProcessGroup:
         register()
-        disclaim_absent_gpus(BACKEND_NAME)
+        disclaim_absent_gpus()
         backend = merge_groups(store, "torchft", rank, world_size, self._timeout)
         group = dist.ProcessGroup(store, rank, world_size)
         groups.serve_with(group, backend, dist.Backend.backend_capability[BACKEND_NAME])

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from torch_ext._backend import BACKEND_NAME
 from torch_ext._backend import torch_options as backends
 
 _creating = threading.Lock()  # Several threads make NCCLs, and there is one environment.
@@ -29,9 +30,9 @@ class Location(NamedTuple):
     has_nccl: bool
 
 
-def disclaim_absent_gpus(backend_name: str) -> None:
+def disclaim_absent_gpus() -> None:
     """ShardedTensor and FSDP1 move data to any GPU type that a backend claims. Counting initialises none."""
-    devices = dist.Backend.backend_capability[backend_name]
+    devices = dist.Backend.backend_capability[BACKEND_NAME]
     if "cuda" in devices and torch.cuda.device_count() == 0:
         devices.remove("cuda")
 

@@ -12,9 +12,8 @@ from collections.abc import Callable, KeysView
 from contextvars import ContextVar
 from typing import Any
 
+from torch_ext._backend import BACKEND_NAME
 from torch_ext._compat.patch import Patch
-
-BACKEND_NAME = "myext"
 
 ready_backend: ContextVar[Any] = ContextVar("ready_backend", default=None)
 """What the ranks of a shrink have already set up for the group that torch is making."""
@@ -48,12 +47,12 @@ def _make_group(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if BACKEND_NAME in (*args, *kwargs.values()):
         from torch_ext._backend.device import disclaim_absent_gpus
 
-        disclaim_absent_gpus(BACKEND_NAME)
+        disclaim_absent_gpus()
     if not os.environ.get("MYEXT_REPLACE"):
         return make(*args, **kwargs)
     from torch_ext._backend.replacement import make_group
 
-    return make_group(BACKEND_NAME, make, *args, **kwargs)
+    return make_group(make, *args, **kwargs)
 
 
 def register() -> None:

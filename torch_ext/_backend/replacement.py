@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_ext._backend import relabel
+from torch_ext._backend import BACKEND_NAME, relabel
 from torch_ext._backend.inspection import find_backend
 from torch_ext._backend.settings import replaced_backends
 
@@ -17,7 +17,6 @@ replacing = contextvars.ContextVar("replacing", default=False)
 
 
 def make_group(
-    ours: str,
     make_with: Callable[..., Any],
     size: int,
     rank: int,
@@ -26,7 +25,7 @@ def make_group(
     *rest: Any,
     **named: Any,
 ) -> Any:
-    """Calls torch's maker of groups, `make_with`, with `ours` in place of the replaced backends."""
+    """Calls torch's maker of groups, `make_with`, with myext in place of the replaced backends."""
 
     def make(backend: str) -> Any:
         return make_with(size, rank, members, backend, *rest, **named)
@@ -37,7 +36,9 @@ def make_group(
     served = {device: name for device, name in asked.items() if name in replaced}
     if not served:
         return make(backend)
-    substitute = ",".join(f"{device}:{ours if device in served else name}" for device, name in asked.items())
+    substitute = ",".join(
+        f"{device}:{BACKEND_NAME if device in served else name}" for device, name in asked.items()
+    )
     token = replacing.set(True)
     try:
         group, store = make(substitute)
@@ -48,8 +49,8 @@ def make_group(
         relabel.present_as(group, backend, served)
         native = find_backend(group)
         assert native
-        on_gpu = next((name for device, name in served.items() if device != "cpu"), ours)
-        native._aliases = [served.get("cpu", ours), on_gpu]
+        on_gpu = next((name for device, name in served.items() if device != "cpu"), BACKEND_NAME)
+        native._aliases = [served.get("cpu", BACKEND_NAME), on_gpu]
     if is_first_rank:
         _announce(replaced)
     return group, store

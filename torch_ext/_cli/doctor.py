@@ -18,12 +18,13 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from torch_ext import __version__
+from torch_ext._backend import BACKEND_NAME
 from torch_ext._backend.build import loader
 from torch_ext._backend.default_group import _was_launched
 from torch_ext._backend.device import identify
 from torch_ext._backend.inspection import GroupInfo, group_info
 from torch_ext._backend.network import ucx
-from torch_ext._backend.register import BACKEND_NAME, register
+from torch_ext._backend.register import register
 from torch_ext._backend.settings import Settings
 from torch_ext._compat import patch_table
 from torch_ext._text import spell

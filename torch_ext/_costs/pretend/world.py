@@ -177,7 +177,7 @@ _PATCHES = (
     _coalescing_patch,
     Patch.wrapping(*worlds.GROUP_MAKER, _make_group, current_world),
     # A world's table lists real groups too, which must outlive whatever is done to it.
-    *(Patch.wrapping(*ender, lambda *_: None, current_world) for ender in worlds.GROUP_ENDERS),
+    *(Patch.wrapping(owner, name, lambda *_: None, current_world) for owner, name in worlds.GROUP_ENDERS),
     _group_method_patch("size", lambda world, group: len(world.members(group))),
     _group_method_patch("rank", lambda world, group: world.members(group).index(world.rank)),
 )

@@ -124,7 +124,7 @@ class Frame(Recorder):
 
 def _keep_aliases_of_data(graph: Any) -> None:
     """Export takes `x.data` for a new constant, so a call would read garbage and write to nothing."""
-    parts = [
+    parts: list[Any] = [
         part for root in graph.nn_modules.values() if isinstance(root, GraphModule) for part in root.modules()
     ]
     for part in (graph, *parts):

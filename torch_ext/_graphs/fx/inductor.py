@@ -52,9 +52,9 @@ def _order(order: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> list[A
     """Inductor keeps our ops in order, and its collectives, but not the one kind against the other."""
     steps = order(*args, **kwargs)
     if any(map(_is_ours, steps)):
-        previous = None
+        previous: Any = None
         for step in steps:
-            for buffer in previous.get_buffer_names() if previous else ():
+            for buffer in previous.get_buffer_names() if previous else []:
                 step.add_fake_dep(WeakDep(buffer, mutating_buf=step.get_name(), is_fake=True))
             if _is_ours(step) or utils.contains_collective(step) or utils.contains_wait(step):
                 previous = step
