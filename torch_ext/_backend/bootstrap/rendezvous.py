@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from torch_ext._backend.bootstrap.arrivals import ArrivalWatch
 from torch_ext._backend.bootstrap.channel import GroupSpec
 from torch_ext._backend.bootstrap.fd_channel import FdChannel
 from torch_ext._backend.bootstrap.peer import PeerChannel
 from torch_ext._backend.bootstrap.root import RootChannel
-from torch_ext._backend.bootstrap.vigil import Vigil
 
 T = TypeVar("T")
 
@@ -21,8 +21,8 @@ class Bootstrap(contextlib.ExitStack):
         super().__init__()
         self.channel: RootChannel | PeerChannel = RootChannel(spec) if spec.rank == 0 else PeerChannel(spec)
         self.enter_context(self.channel)
-        self._vigil = self.enter_context(Vigil(spec))
-        self.channel.on_wait = self._vigil.report
+        self._arrivals = self.enter_context(ArrivalWatch(spec))
+        self.channel.on_wait = self._arrivals.report
         self._fd_channel: FdChannel | None = None
         self._parents: list[int | None] = []  # From whom each rank gets its host's segment.
 
@@ -38,7 +38,7 @@ class Bootstrap(contextlib.ExitStack):
 
         values = self.channel.all_gather(contribute_or_close)
         self.channel.on_wait = lambda late, seconds: None  # All have come.
-        self._vigil.close()
+        self._arrivals.close()
         return values
 
     def together(self, step: Callable[[], T]) -> T:

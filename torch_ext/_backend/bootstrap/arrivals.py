@@ -18,7 +18,7 @@ from torch_ext._text import printable, spell
 _BACK_OFF = 3
 
 
-class Vigil(contextlib.ExitStack):
+class ArrivalWatch(contextlib.ExitStack):
     """Leaving the context ends the wait. No trouble of its own fails a set-up."""
 
     def __init__(self, spec: GroupSpec) -> None:
