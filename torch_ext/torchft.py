@@ -6,7 +6,7 @@ from torchft.process_group import ProcessGroupWrapper
 from torch_ext._backend import BACKEND_NAME
 from torch_ext._backend.creator import merge_groups
 from torch_ext._backend.device import disclaim_absent_gpus
-from torch_ext._backend.inspection import find_backend
+from torch_ext._backend.lookup import find_backend
 from torch_ext._backend.register import register
 from torch_ext._compat import groups
 

@@ -16,7 +16,7 @@ from tests.placements import CUDA_SHARED, SHARED, SHARED_PAIR, placed
 from tests.reference import assert_same
 from tests.stand_in.device_api import LEFTOVER
 from torch_ext._backend import creator
-from torch_ext._backend.inspection import find_backend
+from torch_ext._backend.lookup import find_backend
 
 MIB = 2**20
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from torch_ext._backend import BACKEND_NAME
-from torch_ext._backend.inspection import find_backend
+from torch_ext._backend.lookup import find_backend
 from torch_ext._compat.imports import when_imported
 from torch_ext._compat.patch import Patch
 

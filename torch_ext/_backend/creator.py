@@ -25,9 +25,9 @@ from torch_ext._backend.build import loader
 from torch_ext._backend.by_name import make_name_known
 from torch_ext._backend.cores import cpu_quota, usable_cores
 from torch_ext._backend.device import DeviceApi
-from torch_ext._backend.inspection import find_backend
 from torch_ext._backend.lifetime import wind_down_at_exit
 from torch_ext._backend.liveness import launcher, lifeline, stores
+from torch_ext._backend.lookup import find_backend
 from torch_ext._backend.network.choice import connect_hosts
 from torch_ext._backend.settings import CHECKS, Settings
 from torch_ext._compat.patch import Patch

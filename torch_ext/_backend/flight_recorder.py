@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from torch_ext._backend.build import loader
-from torch_ext._backend.inspection import find_backend
+from torch_ext._backend.lookup import find_backend
 from torch_ext._compat.groups import members_by_group
 
 

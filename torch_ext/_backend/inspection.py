@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Literal
 import torch.distributed as dist
 
 from torch_ext._backend.liveness.detector import FailureDetector
+from torch_ext._backend.lookup import find_backend
 from torch_ext._compat.groups import backends_of, default_group, members_by_group
 
 if TYPE_CHECKING:
-    from torch_ext._C import Backend
+    pass
 
 
 @dataclass(frozen=True)
@@ -142,15 +143,3 @@ def marking_calls_as_traced() -> Iterator[None]:
     finally:
         if native:
             native.set_inside_trace(before)
-
-
-def find_backend(group: object) -> "Backend | None":
-    """The myext backend that serves a group, if one does."""
-    native = sys.modules.get("torch_ext._C")
-    if native is None or not isinstance(group, dist.ProcessGroup):
-        return None
-    for backend in backends_of(group):
-        backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
-        if isinstance(backend, native.Backend):
-            return backend  # type: ignore[no-any-return]
-    return None

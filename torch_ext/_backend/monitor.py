@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch_ext import __version__
 from torch_ext._backend.bootstrap.channel import GroupSpec
 from torch_ext._backend.build import loader
-from torch_ext._backend.inspection import find_backend
+from torch_ext._backend.lookup import find_backend
 from torch_ext._backend.segment import Identity
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from torch_ext._backend import BACKEND_NAME, relabel
-from torch_ext._backend.inspection import find_backend
+from torch_ext._backend.lookup import find_backend
 from torch_ext._backend.settings import replaced_backends
 
 replacing = contextvars.ContextVar("replacing", default=False)

@@ -17,9 +17,10 @@ from torch_ext._backend import torch_options
 from torch_ext._backend.bootstrap.channel import GroupSpec
 from torch_ext._backend.bootstrap.rendezvous import Bootstrap
 from torch_ext._backend.creator import _create
-from torch_ext._backend.inspection import detector_of, find_backend
+from torch_ext._backend.inspection import detector_of
 from torch_ext._backend.liveness import launcher
 from torch_ext._backend.liveness.stores import Registers, StoreLost, lasting_store
+from torch_ext._backend.lookup import find_backend
 from torch_ext._backend.network.gloo import connect_all_pairs
 from torch_ext._backend.survival import voting
 from torch_ext._backend.survival.voting import Entries, Round, Vote

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from torch_ext._backend.inspection import find_backend
+from torch_ext._backend.lookup import find_backend
 from torch_ext._compat import groups
 from torch_ext._text import spell
 

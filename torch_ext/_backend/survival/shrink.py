@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from torch_ext._backend import relabel, torch_options
-from torch_ext._backend.inspection import detector_of, find_backend
+from torch_ext._backend.inspection import detector_of
+from torch_ext._backend.lookup import find_backend
 from torch_ext._backend.register import ready_backend
 from torch_ext._backend.survival.agreement import Agreement, Request, Successor
 from torch_ext._compat import groups

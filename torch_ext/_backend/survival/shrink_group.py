@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from torch_ext._backend import relabel
-from torch_ext._backend.inspection import find_backend
+from torch_ext._backend.lookup import find_backend
 from torch_ext._backend.survival.agreement import Agreement, Request
 from torch_ext._backend.survival.shrink import disarm_reducers
 from torch_ext._compat import groups
