@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import torch_ext
@@ -24,6 +25,7 @@ def test_each_way_to_put_a_tensor_on_the_gpu():
     def step(rank):
         index, x = rank % 2, torch.ones(2)
         torch.cuda.set_device(index)
+        torch.empty(1, device="cuda")
         with torch.device("cuda"):
             by_default = [torch.ones(2), torch.tensor([1.0, 1]), nn.Linear(2, 2).weight]
         layers = [nn.Linear(2, 2).cuda(), nn.Linear(2, 2).to(index), nn.Linear(2, 2, device="cuda")]
@@ -217,3 +219,12 @@ def test_what_fsdp_offloads_takes_no_gpu_memory():
 
     (rank,) = torch_ext.plan(setup, 2).ranks
     assert (rank.device, rank.memory["optimizer_state"]) == ("cuda", 0)
+
+
+@pytest.mark.slow
+def test_flex_attention_which_torch_traces_with_fake_tensors_of_its_own():
+    def step(rank):
+        x = torch.randn(1, 2, 16, 8, device="cuda", requires_grad=True)
+        flex_attention(x, x, x, lambda score, batch, head, row, column: score + row).sum().backward()
+
+    assert plan_of(step, 1, warmup=0).ranks[0].flops["forward"] == 2 * 2 * 2 * 16 * 16 * 8

@@ -92,6 +92,17 @@ def test_a_long_chain_of_values():
     assert results_of(step)[1] == {0: 1100}
 
 
+def test_memory_that_numpy_shares():
+    def write():
+        tensor, array = torch.zeros(2), np.zeros(2)
+        shared = torch.from_numpy(array)
+        before = shared + 1
+        tensor.numpy()[1] = array[0] = 5
+        return [each.tolist() for each in (tensor, before, shared + 1)]
+
+    assert result_of(write) == write()
+
+
 def test_random_draws_on_the_cpu_are_those_of_a_real_run():
     def draw():
         torch.manual_seed(3)

@@ -23,7 +23,6 @@ arguments = TrainingArguments(
     save_steps=1,
     save_total_limit=1,
     use_cpu=not torch.cuda.is_available(),
-    bf16=torch.cuda.is_available(),
     disable_tqdm=True,
     **sharding,
 )

@@ -1,5 +1,6 @@
 """Real data: loaders run on real tensors, and weights that are loaded stay in their files."""
 
+import functools
 import os
 import zipfile
 from collections.abc import Callable
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, dataloader
 from torch.utils.data._utils import collate
 
-from torch_ext._compat.dispatch import outside_all_modes
+from torch_ext._compat.dispatch import outside_all_modes, tree_map_only
+from torch_ext._compat.imports import when_imported
 from torch_ext._compat.tensors import has_values, is_wrapper
 from torch_ext._costs.plan import files, patching
+from torch_ext._costs.plan.gpu.device import GPU, translated
 from torch_ext._costs.plan.rank import Rank, active_rank
 
 _FOR_GPU = "myext_is_for_gpu"
@@ -61,6 +64,35 @@ def _rebuild_tensor(rank: Rank, original: Callable, storage: Any, *args: Any) ->
     return tensor.cuda() if hasattr(storage._untyped_storage, _FOR_GPU) else tensor
 
 
+class _Reader:
+    """safetensors' file, or a slice in it. It reads into real tensors, which then go to the pretend GPU."""
+
+    def __init__(self, real: Any, is_for_gpu: bool) -> None:
+        self._real, self._is_for_gpu = real, is_for_gpu
+
+    def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        with outside_all_modes():
+            result = getattr(self._real, name)(*args, **kwargs)
+        if name in ("get_slice", "__enter__"):
+            return _Reader(result, self._is_for_gpu)
+        return tree_map_only(Tensor, Tensor.cuda, result) if self._is_for_gpu else result
+
+    def __getattr__(self, name: str) -> Any:
+        getattr(self._real, name)
+        return functools.partial(self._call, name)
+
+    __enter__ = functools.partialmethod(_call, "__enter__")
+    __exit__ = functools.partialmethod(_call, "__exit__")
+    __getitem__ = functools.partialmethod(_call, "__getitem__")
+
+
+def _safe_open(
+    original: Callable, filename: Any, framework: str, device: Any = "cpu", **kwargs: Any
+) -> _Reader:
+    with outside_all_modes():
+        return _Reader(original(filename, framework, "cpu", **kwargs), translated(device) == GPU)
+
+
 def _outside_modes(rank: Rank, original: Callable, *args: Any, **kwargs: Any) -> Any:
     with outside_all_modes():
         return original(*args, **kwargs)
@@ -77,7 +109,7 @@ def _new_parameter(
             data = rank.tensors.adopt_for_good(data, None)
     if data.is_floating_point() or data.is_complex():
         for block in rank.memory.blocks_of([data]):
-            block.holds_weights, block.contents, block.guess = True, None, 1.0
+            block.holds_weights, block.source, block.contents, block.guess = True, None, None, 1.0
     return original(cls, data, *args, **kwargs)
 
 
@@ -93,6 +125,7 @@ def install() -> None:
         },
         active_rank,
     )
+    when_imported("safetensors", lambda module: patching.wrap({(module, "safe_open"): _safe_open}))
     new = nn.Parameter.__new__
     patching.replace(nn.Parameter, "__new__", staticmethod(lambda *a, **k: _new_parameter(new, *a, **k)))
     collate.default_collate_fn_map[Tensor] = _collate

@@ -4,7 +4,7 @@ import functools
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ class Block:
     """Allocated, and not yet written."""
     holds_weights: bool = False
     """Those never have values, so that neither loading them nor a forward pass takes memory."""
-    source: "weakref.ref[torch.UntypedStorage] | None" = None
+    source: Callable[[], torch.UntypedStorage | None] | None = None
     """The real storage that it stands for, until the plan writes it."""
     contents: Contents | None = None
     guess: float = 1.0
@@ -112,7 +112,7 @@ class Memory:
     def add(self, storage: torch.UntypedStorage, is_on_gpu: bool, during: Compute | None) -> Block:
         watcher = weakref.ref(storage, functools.partial(self._free, id(storage)))
         block = Block(
-            watcher, next(self._numbers), is_on_gpu, module=during and during.module, made_in=during
+            watcher, next(self._numbers), is_on_gpu, module=during.module if during else None, made_in=during
         )
         self._blocks[id(storage)] = block
         self.resize(block, storage.nbytes(), during)

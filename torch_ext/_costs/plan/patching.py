@@ -26,7 +26,7 @@ def wrap(hooks: Hooks, gate: Callable[[], Any] | None = None) -> None:
         if hasattr(owner, name):
             original = getattr(owner, name)
             Patch.wrapping(owner, name, hook, gate).apply()
-            if inspect.ismodule(owner) and (inspect.isfunction(original) or name == "open"):
+            if inspect.ismodule(owner) and (inspect.isfunction(original) or name.endswith("open")):
                 _replaced[id(original)] = original, getattr(owner, name)
 
 

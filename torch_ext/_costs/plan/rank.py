@@ -72,7 +72,7 @@ class Rank(EagerMode, LocalAnswers):
         self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if func is DEVICE_OP and isinstance(args[0], FakeTensor):
-            return args[0].device
+            return device.device_of(args[0])
         if any(map(is_wrapper, types)):
             return NotImplemented  # DTensor and its kin go first, and the ops on their shards come back here.
         with self._lock, training.torch_functions_off():

@@ -21,12 +21,12 @@ from torch_ext._graphs.calls.callers import frames
 _NO_MEMORY, _ADDRESS_BITS = 1 << 62, 38
 
 
-def _plain(tensor: Tensor) -> Tensor:
+def _plain(tensor: Any) -> Tensor:
     """A DTensor's shard, or the result of a functional collective once it has arrived."""
     while is_wrapper(type(tensor)):
         tensor = (
             tensor.wait() if hasattr(tensor, "wait") else getattr(tensor, tensor.__tensor_flatten__()[0][0])
-        )  # type: ignore[attr-defined]
+        )
     return tensor
 
 
@@ -79,7 +79,14 @@ def _numpy(rank: Rank, original: Callable, tensor: Tensor, *, force: bool = Fals
     with outside_all_modes():
         if value is tensor:
             return value.numpy(force=force)
-        array = value.clone(memory_format=torch.contiguous_format).numpy()
+        copy = value.clone(memory_format=torch.contiguous_format)
+        block = rank.memory.find(tensor)
+        if block and not is_guess and tensor.is_contiguous() and tensor.nbytes == block.nbytes:
+            block.contents, block.source = (
+                None,
+                copy.untyped_storage,
+            )  # The program may write it through NumPy.
+        array = copy.numpy()
     return array.view(guessed_counts()) if is_guess and array.dtype.kind in "iu" else array
 
 
@@ -139,7 +146,11 @@ def install() -> None:
         "__reduce_ex__": _pickle,
     }
     patching.wrap({(Tensor, name): hook for name, hook in hooks.items()}, active_rank)
-    fakes = {"tolist": hooks["tolist"], "__repr__": _repr, "data_ptr": _data_pointer}
+    fakes: dict[str, Callable[..., Any]] = {
+        "tolist": hooks["tolist"],
+        "__repr__": _repr,
+        "data_ptr": _data_pointer,
+    }
     patching.wrap({(FakeTensor, name): hook for name, hook in fakes.items()}, active_rank)
     patching.wrap({(torch.UntypedStorage, "data_ptr"): _address}, active_rank)
     torch.serialization.add_safe_globals([restore])

@@ -1,5 +1,6 @@
 """Sequences of unequal lengths. torch reads batch sizes through a pointer, so those stay real."""
 
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -75,7 +76,7 @@ def unpadded_share(
     return Fraction(sum(map(cost, lengths)), len(src) * cost(src.size(1)))
 
 
-KERNELS = {
+KERNELS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten._pack_padded_sequence.default: _pack,
     torch.ops.aten._pad_packed_sequence.default: _pad,
 }

@@ -29,7 +29,7 @@ def signature_of(call: Call, flow: Flow, members: Sequence[int]) -> Signature:
         )
         text = f"{' '.join(words)} {dtypes}[{sizes}]{root}"
         return Signature(text, text)
-    gives, takes = (side and side.counts() for side in (flow.gives, flow.takes))
+    gives, takes = (side.counts() if side else None for side in (flow.gives, flow.takes))
     sizes = _spell(gives if gives is not None else takes)
     if None not in (gives, takes) and gives != takes:
         sizes = f"gives {_spell(gives)}; takes {_spell(takes)}"

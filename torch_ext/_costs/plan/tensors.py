@@ -20,7 +20,7 @@ from torch_ext._costs.plan.guesses import ValueNeeded, guess_after
 from torch_ext._costs.plan.memory import Block, Memory
 from torch_ext._costs.plan.source_lines import current_line
 from torch_ext._costs.plan.values import COSTLY_BYTES, SMALL_BYTES, Layout, Lazy, Resolver, derived
-from torch_ext._costs.pretend.fakes import NEEDS_VALUES, Effects, Fakes
+from torch_ext._costs.pretend.fakes import NEEDS_VALUES, Effects, Fakes, FakeTensor
 
 _aten = torch.ops.aten
 _COMPARES_ALL = (_aten.equal.default, _aten.allclose.default)
@@ -75,7 +75,7 @@ class Tensors:
         """For a real tensor that the program never sees, and which is about to be freed."""
         fake = self.adopt(tensor, during)
         if (block := self.memory.find(fake)) and not self.fakes.owns(tensor):
-            block.leave_source()
+            block.source = block.source and tensor.untyped_storage
             del self._stand_ins[tensor.untyped_storage()]
         return fake
 
@@ -133,7 +133,7 @@ class Tensors:
             if str(GPU) not in str(error):
                 raise
             raise RuntimeError(str(error).replace(str(GPU), str(cuda()))) from None
-        if isinstance(result, Tensor) and result.dim() == 0 and "device" not in kwargs and not written:
+        if isinstance(result, FakeTensor) and result.dim() == 0 and "device" not in kwargs and not written:
             result.fake_device = GPU if any(map(is_on_gpu, tensors_in(*args))) else result.fake_device
 
         changed: list[tuple[Block, Tensor, Lazy | None]] = []

@@ -5,11 +5,13 @@ these tensors are on a CPU with an index of its own, which torch carries through
 Only Python is told that they are on "cuda".
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._device import DeviceContext
 
 from torch_ext._compat.modes import is_faking
 from torch_ext._costs.plan import patching
@@ -107,6 +109,23 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
         tensor.fake_device = data.fake_device
 
 
+def _swap(original: Callable, tensor: Tensor, other: Tensor) -> None:
+    """Modules move fake parameters this way, which fails if anything else holds one."""
+    try:
+        original(tensor, other)
+    except RuntimeError:
+        tensor.data = other.data
+
+
+def _by_default(original: Callable, context: Any, device: Any) -> None:
+    original(context, cuda() if translated(device) == GPU else device)  # Or torch asks for its index.
+
+
+def _new_fake(original: Callable, *args: Any, **kwargs: Any) -> Tensor:
+    """For the fake tensors that torch makes itself, on the device that it has been told."""
+    return original(*args[:3], *map(translated, args[3:4]), *args[4:], **without_cuda(kwargs))
+
+
 class _GeneratorType(type(torch.Generator)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, torch._C.Generator)
@@ -140,10 +159,13 @@ def install() -> None:
     }.items():
         patching.replace(Tensor, name, replacement)
     patching.replace(FakeTensor, "device", property(_shown_device))
+    patching.replace(FakeTensor, "__new__", staticmethod(functools.partial(_new_fake, FakeTensor.__new__)))
     patching.replace(torch, "Generator", _Generator)
     patching.wrap(
         {
             (torch, "set_rng_state"): lambda original, state: original(_with_data(state)),
+            (torch.utils, "swap_tensors"): _swap,
+            (DeviceContext, "__init__"): _by_default,
             (Tensor, "to"): _to,
             (Tensor, "cuda"): _cuda,
             (Tensor, "type"): _type,

@@ -140,11 +140,8 @@ def _per_channel(input: Tensor) -> Tensor:
 def _batch_norm_sums(
     gradient: Tensor, input: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor | None, *wanted: bool
 ) -> tuple:
-    likes = (mean, mean, weight, weight)
-    return tuple(
-        torch.empty_like(like) if is_wanted else None
-        for like, is_wanted in zip(likes, (wanted[0], *wanted), strict=True)
-    )  # type: ignore[arg-type]
+    statistics, *of_weights = wanted
+    return tuple(_per_channel(input) if each else None for each in (statistics, statistics, *of_weights))
 
 
 # SyncBatchNorm's ops exist only for GPUs.

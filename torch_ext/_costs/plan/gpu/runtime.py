@@ -84,6 +84,13 @@ def _is_capturing() -> bool:
     return sys._getframe(3).f_globals["__name__"] == "torch.nn.modules._functions"
 
 
+def _profile_the_cpu(original: Callable, *args: Any, **kwargs: Any) -> None:
+    original(
+        *args,
+        **{key: each for key, each in kwargs.items() if key not in ("use_device", "use_cuda", "use_cpu")},
+    )
+
+
 def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
@@ -163,7 +170,7 @@ def install(count: int, total_bytes: int, memory: Callable[[], Memory]) -> None:
         (torch._C, "_get_accelerator"): _always(torch.device("cuda")),
         (torch._C, "_cuda_clearCublasWorkspaces"): _nothing,
         (torch._C, "_ensureCUDADeviceGuardSet"): _nothing,
-        (torch.backends.cudnn.m, "is_acceptable"): _always(
+        (vars(torch.backends.cudnn)["m"], "is_acceptable"): _always(
             False
         ),  # Recurrent layers would hand it their weights.
         (torch.distributed, "is_nccl_available"): _always(True),
@@ -172,6 +179,7 @@ def install(count: int, total_bytes: int, memory: Callable[[], Memory]) -> None:
         (owner, name): each for owner in (torch.cuda, torch.accelerator) for name, each in shared.items()
     }
     patching.wrap({key: lambda _, *a, _each=each, **k: _each(*a, **k) for key, each in others.items()})
+    patching.wrap({(torch.autograd.profiler.profile, "__init__"): _profile_the_cpu})
     for owner in (torch, torch.cuda, torch.cuda.streams):
         patching.replace(owner, "Stream", Stream)
         patching.replace(owner, "Event", Event)
