@@ -200,7 +200,7 @@ SAVING = """
         pathlib.Path("new.txt").write_text("second")
     dist.barrier()
     for name in ("a.pt", "b.pt", "c.pt", "d.pt", "e.pt", "f.pt", "new.pt"):
-        model.load_state_dict(torch.load(name))
+        model.load_state_dict(torch.load(name, weights_only=name != "b.pt"))
     """
 
 

@@ -56,6 +56,7 @@ def let_accelerate_shard_on_the_cpu():
         initialize(state, *args, **kwargs)
         if fsdp_plugin:
             state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            fsdp_plugin.set_mixed_precision(state.mixed_precision)
             PartialState().distributed_type = DistributedType.FSDP
 
     AcceleratorState.__init__ = with_fsdp

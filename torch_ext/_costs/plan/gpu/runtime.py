@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.cuda.nccl
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
@@ -166,6 +167,7 @@ def install(count: int, total_bytes: int, memory: Callable[[], Memory]) -> None:
         },
         (torch.cuda.memory, "_record_memory_history"): _nothing,
         (torch.cuda.memory, "_dump_snapshot"): _nothing,
+        (_fsdp_collectives, "record_grad_output_stream"): _nothing,
         (torch.cuda.nccl, "version"): _always((2, 27, 0)),
         (torch._C, "_get_accelerator"): _always(torch.device("cuda")),
         (torch._C, "_cuda_clearCublasWorkspaces"): _nothing,
