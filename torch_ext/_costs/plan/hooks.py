@@ -86,6 +86,24 @@ def _order_buckets(rank: Rank, original: Callable, reducer: Any) -> bool:
         rank.is_ordering_buckets = False
 
 
+class _Chunks:
+    """FSDP cuts each weight into a piece for every rank, and looks at two. These are cut when it asks."""
+
+    def __init__(self, tensor: Tensor, num_chunks: int, dim: int) -> None:
+        self._tensor, self._count, self._dim = tensor, num_chunks, dim
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Tensor:
+        length = self._tensor.size(self._dim)
+        each = -(-length // self._count)
+        start = range(self._count)[index] * each
+        if length and start >= length:
+            return self._tensor.new_empty(0)
+        return self._tensor.narrow(self._dim, start, min(each, length - start))
+
+
 def _export(rank: Rank, original: Callable, *args: Any, **kwargs: Any) -> Any:
     """It makes fake tensors of its own. `pipeline` splits a model this way."""
     with modes_replaced([]):
@@ -127,6 +145,7 @@ _HOOKS: patching.Hooks = {
     training.DDP_SHAPE_CHECK: _compare_shapes,
     training.DDP_BUCKET_ORDER: _order_buckets,
     (nn.TransformerEncoder, "forward"): _encode,
+    training.FSDP_CHUNKS: lambda rank, original, *args, **kwargs: _Chunks(*args, **kwargs),
     training.NESTING_CHECK: lambda *_: False,
     (torch.export, "export"): _export,
     # It draws again until all values are in range.
