@@ -107,6 +107,17 @@ def test_bad_arguments_raise_on_all_ranks_and_leave_the_group_usable():
     run_ranks(body, 2)
 
 
+def test_a_dry_run_does_not_reach_the_peers():
+    def body(rank):
+        if rank == 1:
+            with torch_ext.dry_run():
+                assert torch_ext.catch_up(3, *Trainer(rank, 3).holders) == 3
+        dist.barrier()
+
+    run_ranks(body, 2)
+
+
+@pytest.mark.slow
 @pytest.mark.between_hosts
 @pytest.mark.parametrize("seed", [0, 1])
 def test_the_manuals_loop_ends_alike_on_all_survivors(seed, engine):

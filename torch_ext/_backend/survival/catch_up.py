@@ -9,6 +9,8 @@ import torch
 
 from torch_ext._backend.lookup import find_backend
 from torch_ext._compat import groups
+from torch_ext._compat.dispatch import mode_stack
+from torch_ext._compat.modes import PretendingMode
 from torch_ext._text import spell
 
 
@@ -39,7 +41,8 @@ def catch_up(step: int, *holders: Stateful) -> int:
     states = [holder.state_dict() for holder in holders]
     tensors = list(_tensors_in(states))
     _refuse_shards(holders, tensors)
-    if world.size() == 1:
+    # In a dry run all peers hold what this rank does.
+    if world.size() == 1 or any(isinstance(mode, PretendingMode) for mode in mode_stack()):
         return int(step)
 
     table = torch.empty(world.size(), 2, dtype=torch.int64, device="cpu")
