@@ -45,7 +45,7 @@ _MODULE_OF = {
     "trace_options": "_graphs.jit.options",
 }
 __all__ = sorted(_MODULE_OF)
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> object:
