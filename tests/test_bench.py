@@ -170,6 +170,7 @@ def test_repeated_calls_keep_the_values_finite():
     assert run_ranks(body, 2, backend="gloo") == [True, True]
 
 
+@pytest.mark.slow
 def test_a_run_checks_and_times_every_operation_on_every_peer(tmp_path):
     ops = [op for op in OPS if op != "ddp_communication"]  # The same code as ddp_compute, and slower.
     output = ("--json", tmp_path / "run.json", "--plot", tmp_path / "run.png")
@@ -190,6 +191,7 @@ def test_a_run_checks_and_times_every_operation_on_every_peer(tmp_path):
         assert all(len(peer["samples_us"]) == 2 for peer in row["peers"].values())
 
 
+@pytest.mark.slow
 def test_a_run_on_pretend_hosts():
     result = run_bench("--ranks", 3, "--hosts", 2, "--sizes", "4k", "--dtypes", "bf16", "--ops", *SIZED_OPS)
     assert result.returncode == 0, result.stderr
@@ -197,6 +199,7 @@ def test_a_run_on_pretend_hosts():
     assert "all_gather bfloat16 sync" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_run_under_torchrun_reports_once():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -213,6 +216,7 @@ def test_a_run_under_torchrun_reports_once():
     assert result.stdout.count("times faster than gloo") == 1
 
 
+@pytest.mark.slow
 def test_a_failing_rank_fails_the_run():
     result = run_bench("--peers", "gloo", GLOO_SOCKET_IFNAME="no-such-link")
     assert result.returncode == 1

@@ -9,6 +9,7 @@ from examples import contrastive_digits as demo
 from tests.ranks import run_ranks
 
 
+@pytest.mark.slow
 def test_the_demo_learns_compares_with_gloo_and_prints_its_analysis():
     command = [sys.executable, demo.__file__]
     result = subprocess.run(command, capture_output=True, text=True, timeout=180)
@@ -21,6 +22,7 @@ def test_the_demo_learns_compares_with_gloo_and_prints_its_analysis():
     assert "all_gather" in analysis
 
 
+@pytest.mark.slow
 def test_two_ranks_reach_the_weights_of_gloo_and_of_one_process():
     def weights(ranks, backend):
         return run_ranks(lambda rank: demo.train(epochs=1)["weights"], ranks, backend=backend)

@@ -34,6 +34,7 @@ def outcomes(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("ending", PRINTED)
+@pytest.mark.slow
 def test_exit_is_clean(outcomes, ending):
     outcome = outcomes[ending]
     assert (outcome["codes"], outcome["out"]) == ([0, 0], PRINTED[ending]), outcome["err"]

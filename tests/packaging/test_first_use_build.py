@@ -31,6 +31,7 @@ def wrap_compiler(tmp_path, prologue):
     return str(script)
 
 
+@pytest.mark.slow
 def test_ranks_that_start_together_compile_once_and_later_ones_need_no_compiler(project, tmp_path):
     # The pause keeps the build going until all ranks have found the cache empty.
     wrapper = wrap_compiler(tmp_path, f"echo >> '{tmp_path}/calls'; sleep 1")
@@ -44,6 +45,7 @@ def test_ranks_that_start_together_compile_once_and_later_ones_need_no_compiler(
     assert NOTICE not in later.stderr
 
 
+@pytest.mark.slow
 def test_a_build_killed_while_linking_neither_blocks_nor_spoils_the_next(project, tmp_path):
     linking = tmp_path / "linking"
     stall = f"""case "$*" in *-shared*) echo half > _C.so; touch '{linking}'; sleep 300;; esac"""

@@ -15,6 +15,7 @@ import torch_ext
 from tests.faults.jobs import await_marks, error_of, gather_pids, mark, on_one_host_and_two, stop
 from tests.ranks import RankExit, init_group, job_folder, run_placed
 from tests.survival.tools import check_members, interrupt, kill_self, lose
+from torch_ext._backend.liveness import lifeline
 
 SHORT = timedelta(seconds=0.5)
 
@@ -187,3 +188,13 @@ def test_a_death_just_after_the_commit_leaves_a_group_that_can_shrink(backend, e
         check_members([1, 2], rank, group=dist.new_group())
 
     run_placed(body, "aaa", backend=None, env=env, casualties=[0])
+
+
+def test_a_death_counts_although_the_lifeline_closes_last():
+    def body(rank):
+        lose({1}, rank)
+        probe, answers = lifeline.probe, [{1: True}] * 3
+        lifeline.probe = lambda *arguments: answers.pop() if answers else probe(*arguments)
+        return torch_ext.group_info().failed_ranks
+
+    assert run_placed(body, "ab", casualties=[1])[0] == (1,)

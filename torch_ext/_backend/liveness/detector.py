@@ -1,6 +1,7 @@
 """Gathers the evidence that ranks are lost: locks on this host, the failures of groups, and lifelines."""
 
 import contextlib
+import time
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from torch_ext._backend.liveness import lifeline
 if TYPE_CHECKING:
     from torch_ext._C import Backend
 
+_SECONDS_TO_END = 1
 _GONE = ("died", "exited", "destroyed")
 # What one group's failure says of a rank's whole process, and so holds in the other groups too.
 _OF_THE_PROCESS = ("died", "exited", "late", "shrinking")
@@ -48,6 +50,10 @@ class FailureDetector:
         if dead := {rank for rank, fate in fates.items() if fate == "died"}:
             # A failure names one death, but a host's ranks tend to die together.
             unsure = [rank for rank in self.members if fates.get(rank) not in ("exited", "destroyed")]
+            deadline = time.monotonic() + _SECONDS_TO_END
+            # The kernel closes a dying process's sockets one by one, so its lifeline may still answer.
+            while any(self._probe(dead).values()) and time.monotonic() < deadline:
+                time.sleep(0.005)
             found = self._probe(unsure)
             dead = {rank for rank in unsure if not found.get(rank, rank not in dead)}
         lost = set(dead)
