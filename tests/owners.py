@@ -5,6 +5,17 @@ import torch.distributed as dist
 _FSDP1, _FSDP2 = "torch.distributed.fsdp", "torch.distributed.fsdp._fully_shard"
 _PIPELINING = "torch.distributed.pipelining"
 _SCRIPT = ("torch.jit._script.RecursiveScriptModule", "torch.ScriptModule")
+_OF_THE_PIPELINES_VOTE = (
+    *(
+        "InferenceMode",
+        "_StageBackwardMeta",
+        "_StageForwardMeta",
+        "_inference_mode",
+        "_stage_meta",
+        "_user_meta",
+    ),
+    *("_resolve_peer_global_rank", "_warmup_backward_result", "_warmup_forward_vote"),
+)
 
 OWNERS = {
     "": (
@@ -55,5 +66,6 @@ OF_OTHER_VERSIONS = {
     "ProcessGroupNCCL": lambda version: dist.is_nccl_available(),
     "_fsdp_param_group": lambda version: version < (2, 12),
     "_fsdp_param_groups": lambda version: version >= (2, 12),
+    **dict.fromkeys(_OF_THE_PIPELINES_VOTE, lambda version: version >= (2, 12)),
     "_parent_group": lambda version: version >= (2, 15),
 }

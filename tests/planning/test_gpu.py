@@ -45,7 +45,7 @@ def test_each_way_to_put_a_tensor_on_the_gpu():
         assert [each.device.type for each in (x, x.cuda().cpu(), torch.ones(2, pin_memory=True))] == [
             "cpu"
         ] * 3
-        with pytest.raises(RuntimeError, match="cpu and cuda:1"):
+        with pytest.raises(RuntimeError, match=r"cpu( and|,) cuda:1"):
             x + x.cuda()
         return sorted({str(each.device) for each in tensors}), torch.cuda.device_count()
 
