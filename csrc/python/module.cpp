@@ -6,7 +6,7 @@
 
 #include "c10d/backend.h"
 #include "c10d/dispatch.h"
-#include "c10d/null_backend.h"
+#include "c10d/limit_backends.h"
 #include "python/arguments.h"
 #include "python/futures.h"
 #include "python/interpreter.h"
@@ -165,6 +165,8 @@ void define(py::module_& module) {
   define_survival(module, py::reinterpret_borrow<BackendClass>(module.attr("Backend")));
 
   py::class_<NullBackend, c10d::Backend, c10::intrusive_ptr<NullBackend>>(module, "NullBackend")
+      .def(py::init<int, int>());
+  py::class_<CopyingBackend, NullBackend, c10::intrusive_ptr<CopyingBackend>>(module, "CopyingBackend")
       .def(py::init<int, int>());
 
   define_arguments(module);

@@ -39,8 +39,12 @@ class Buffers:
 
     def fill_for_timing(self) -> None:
         """Zero is the one value that repeated in-place sums take neither to infinity nor to denormals."""
-        self.input.zero_()
         self.output.zero_()
+        self.write_input()
+
+    def write_input(self) -> None:
+        # With vector stores, as a kernel writes its result. `zero_` may call memset, which can skip the cache.
+        self.input.fill_(0)
 
     def is_correct(self) -> bool:
         """Whether one call after `fill_for_check` left the right values."""

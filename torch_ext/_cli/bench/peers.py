@@ -12,7 +12,6 @@ from torch_ext._cli.bench.buffers import Buffers
 
 Call = Callable[[], object]
 
-_NOOP_BACKEND = "myext_bench_noop"
 # torch 2.13 renamed it, and warns on every call of the old name.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
@@ -36,13 +35,6 @@ class Peer:
     def new_group(self, clean_ups: list[Call]) -> Call | None:
         """The call makes a group of all ranks, uses it once, and adds its removal to `clean_ups`."""
         return None
-
-
-class CopyPeer(Peer):
-    """The limit that memory sets: every rank copies its input once."""
-
-    def collective(self, buffers: Buffers, asynchronous: bool) -> Call:
-        return partial(torch.zeros_like(buffers.input).copy_, buffers.input)
 
 
 class TorchPeer(Peer):
@@ -70,7 +62,7 @@ class TorchPeer(Peer):
         }
         return self._bind(asynchronous, *calls[buffers.op])
 
-    def barrier(self, asynchronous: bool) -> Call:
+    def barrier(self, asynchronous: bool) -> Call | None:
         return self._bind(asynchronous, dist.barrier)
 
     def new_group(self, clean_ups: list[Call]) -> Call | None:
@@ -101,15 +93,39 @@ class TorchPeer(Peer):
         return lambda: None
 
 
-class NoopPeer(TorchPeer):
-    """The limit that torch sets: the same call on a backend that returns at once."""
+class LimitPeer(TorchPeer):
+    """A backend of the benchmark's own, which does not communicate."""
 
-    def __init__(self) -> None:
+    def __init__(self, backend_class: str) -> None:
         def create(options: Any, backend_options: Any) -> Any:
-            return loader.load().NullBackend(options.group_rank, options.group_size)
+            return getattr(loader.load(), backend_class)(options.group_rank, options.group_size)
 
-        dist.Backend.register_backend(_NOOP_BACKEND, create, extended_api=True, devices=["cpu", "cuda"])
-        super().__init__(_NOOP_BACKEND)
+        name = f"myext_bench_{backend_class.lower()}"
+        dist.Backend.register_backend(name, create, extended_api=True, devices=["cpu", "cuda"])
+        super().__init__(name)
 
     def align(self) -> None:
         pass
+
+
+class NoopPeer(LimitPeer):
+    """The limit that torch sets: the same call on a backend that returns at once."""
+
+    def __init__(self) -> None:
+        super().__init__("NullBackend")
+
+
+class CopyPeer(LimitPeer):
+    """The limit that memory sets: every rank copies its input once. Programs do so through its group."""
+
+    def __init__(self) -> None:
+        super().__init__("CopyingBackend")
+
+    def collective(self, buffers: Buffers, asynchronous: bool) -> Call:
+        return partial(torch.zeros_like(buffers.input).copy_, buffers.input)
+
+    def barrier(self, asynchronous: bool) -> None:
+        return None
+
+    def new_group(self, clean_ups: list[Call]) -> None:
+        return None

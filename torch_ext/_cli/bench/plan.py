@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 SIZED_OPS = ("all_reduce", "all_gather", "reduce", "reduce_scatter", "broadcast", "all_to_all", "ping_pong")
 DDP_OPS = ("ddp_communication", "ddp_compute")
-OPS = (*SIZED_OPS, "barrier", "new_group", *DDP_OPS)
+PROGRAMS = (*DDP_OPS, "fsdp2_step", "tp_decode")
+OPS = (*SIZED_OPS, "barrier", "new_group", *PROGRAMS)
 DTYPES = ("float32", "bfloat16", "float16")
 MODES = ("sync", "async")
 RIVALS = ("gloo", "openmpi", "nccl")

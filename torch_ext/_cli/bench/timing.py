@@ -26,6 +26,9 @@ class Trial:
     align: Call
     transfers_per_call: int = 1
     clean_ups: list[Call] = field(default_factory=list)  # What `call` leaves to be done off the clock.
+    # Runs off the clock before each call. A program has just computed what it sends, so that lies in its own
+    # core's cache, where the input of the last call would still be in the receiver's.
+    write_input: Call | None = None
 
 
 def measure(trials: dict[str, Trial], rounds: int, device: torch.device) -> dict[str, list[float]]:
@@ -52,21 +55,37 @@ def _choose_batch_size(trial: Trial, device: torch.device) -> int:
 
 
 def _time_batch(trial: Trial, size: int, device: torch.device) -> float:
-    call = trial.call
     gc.disable()
     dist.barrier()
     trial.align()  # gloo's barrier releases the ranks too far apart for a faster peer.
-    _finish(device)
-    start = time.perf_counter()
-    for _ in range(size):
-        call()
-    _finish(device)
-    seconds = time.perf_counter() - start
+    if trial.write_input and device.type == "cpu":
+        seconds = _time_each(trial.call, trial.write_input, size)
+    else:
+        seconds = _time_together(trial.call, size, device)
     dist.barrier()
     gc.enable()
     while trial.clean_ups:
         trial.clean_ups.pop()()
     return seconds
+
+
+def _time_each(call: Call, write_input: Call, size: int) -> float:
+    seconds, clock = 0.0, time.perf_counter
+    for _ in range(size):
+        write_input()
+        start = clock()
+        call()
+        seconds += clock() - start
+    return seconds
+
+
+def _time_together(call: Call, size: int, device: torch.device) -> float:
+    _finish(device)
+    start = time.perf_counter()
+    for _ in range(size):
+        call()
+    _finish(device)
+    return time.perf_counter() - start
 
 
 def _finish(device: torch.device) -> None:

@@ -1,18 +1,14 @@
 """Sets up each case for the peers that can run it, and checks their results before any is timed."""
 
-import copy
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
-from torch.nn.parallel import DistributedDataParallel
 
+from torch_ext._cli.bench import programs
 from torch_ext._cli.bench.buffers import Buffers
 from torch_ext._cli.bench.peers import Call, NoopPeer, Peer, TorchPeer
-from torch_ext._cli.bench.plan import LIMITS, SIZED_OPS, Case
+from torch_ext._cli.bench.plan import LIMITS, PROGRAMS, SIZED_OPS, Case
 from torch_ext._cli.bench.timing import Trial
 
 
@@ -27,26 +23,11 @@ class Workload:
     bus_bytes: float | None = None
 
 
-@dataclass(frozen=True)
-class _Mlp:
-    layers: int
-    width: int
-    batch: int
-    bucket_mib: int
-
-
-_MODELS = {
-    "ddp_communication": _Mlp(layers=6, width=2048, batch=8, bucket_mib=25),  # 25 million parameters.
-    # Small buckets, so that their all_reduces compete with the backward pass for cores.
-    "ddp_compute": _Mlp(layers=8, width=512, batch=1024, bucket_mib=1),
-}
-
-
 def prepare(case: Case, peers: dict[str, Peer], device: torch.device) -> Workload:
     if case.op in SIZED_OPS:
         return _collective(case, peers, device)
-    if case.op in _MODELS:
-        return _ddp_step(case, peers, device)
+    if case.op in PROGRAMS:
+        return _program(case, peers, device)
     trials = {}
     for name, peer in peers.items():
         clean_ups: list[Call] = []
@@ -70,51 +51,22 @@ def _collective(case: Case, peers: dict[str, Peer], device: torch.device) -> Wor
                 raise WrongResult(name, case)
         # Ping-pong is reported one way, as half a round trip.
         transfers = 2 if case.op == "ping_pong" and name != "copy" else 1
-        trials[name] = Trial(call, peer.align, transfers)
+        write_input = None if isinstance(peer, NoopPeer) else buffers.write_input  # It reads none.
+        trials[name] = Trial(call, peer.align, transfers, write_input=write_input)
     buffers.fill_for_timing()
     return Workload(trials, buffers.bus_bytes())
 
 
-def _ddp_step(case: Case, peers: dict[str, Peer], device: torch.device) -> Workload:
-    shape = _MODELS[case.op]
-    torch.manual_seed(0)
-    blocks = [nn.Sequential(nn.Linear(shape.width, shape.width), nn.ReLU()) for _ in range(shape.layers)]
-    reference = nn.Sequential(*blocks).to(device)
-    torch.manual_seed(1 + dist.get_rank())
-    batch = torch.randn(shape.batch, shape.width, device=device)
-
-    def step(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        optimizer.zero_grad()
-        model(batch).square().sum().backward()
-        optimizer.step()
-
-    def stepper(model: nn.Module) -> Call:
-        # A rate of zero does the same work, and keeps the values, and so the timing, the same in every step.
-        return partial(step, model, torch.optim.SGD(model.parameters(), lr=0.0))
-
-    stepper(reference)()
-    expected = _gradients(reference) / dist.get_world_size()
-    dist.all_reduce(expected)
-    reference.zero_grad()
-
+def _program(case: Case, peers: dict[str, Peer], device: torch.device) -> Workload:
+    program = programs.BY_NAME[case.op](device)
     trials = {}
     for name, peer in peers.items():
-        if not isinstance(peer, TorchPeer):
+        if not isinstance(peer, TorchPeer) or not (step := program.on(peer)):
             continue
-        # DDP's set-up needs a group that answers, so the do-nothing limit skips the reductions with a hook.
-        group = None if isinstance(peer, NoopPeer) else peer.group
-        model = DistributedDataParallel(
-            copy.deepcopy(reference), process_group=group, bucket_cap_mb=shape.bucket_mib
-        )
-        if isinstance(peer, NoopPeer):
-            model.register_comm_hook(None, noop_hook)
-        trials[name] = Trial(stepper(model), peer.align)
         for _ in range(2):  # DDP rebuilds its buckets in the second step.
-            trials[name].call()
-        if name not in LIMITS and not (_gradients(model) - expected).norm() <= 1e-4 * expected.norm():
+            step.call()
+        error = (step.result() - program.expected).norm()
+        if name not in LIMITS and not error <= program.tolerance * program.expected.norm():
             raise WrongResult(name, case)
+        trials[name] = Trial(step.call, peer.align)
     return Workload(trials)
-
-
-def _gradients(model: nn.Module) -> torch.Tensor:
-    return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])

@@ -5,7 +5,7 @@
 namespace myext {
 
 // Returns at once from the calls that the benchmark makes, so that it can measure what torch itself costs.
-class NullBackend final : public c10d::Backend {
+class NullBackend : public c10d::Backend {
  public:
   NullBackend(int rank, int size) : c10d::Backend(rank, size) {}
 
@@ -36,9 +36,32 @@ class NullBackend final : public c10d::Backend {
   WorkPtr send(Tensors&, int, int) override { return done(true); }
   WorkPtr recv(Tensors&, int, int) override { return done(true); }
 
- private:
+ protected:
   static WorkPtr done(bool asynchronous) {
     return asynchronous ? c10::make_intrusive<JointWork>(std::vector<WorkPtr>{}) : nullptr;
+  }
+};
+
+// Makes one local copy in place of each call of the benchmark's programs, to show what memory itself costs.
+class CopyingBackend final : public NullBackend {
+ public:
+  using NullBackend::NullBackend;
+
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    [[maybe_unused]] const at::Tensor copy = tensors.front().clone();
+    return done(options.asyncOp);
+  }
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& options) override {
+    for (const at::Tensor& piece : output.view({getSize(), -1}).unbind()) {
+      if (piece.const_data_ptr() != input.const_data_ptr()) piece.copy_(input.view(-1));
+    }
+    return done(options.asyncOp);
+  }
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& options) override {
+    output.view(-1).copy_(input.view({getSize(), -1})[getRank()]);
+    return done(options.asyncOp);
   }
 };
 
