@@ -2,11 +2,9 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -23,10 +21,11 @@ from torch_ext._costs.plan.training import fsdp_module, is_pipelining
 from torch_ext._costs.plan.values import SMALL_BYTES, Lazy, Output, received
 from torch_ext._costs.plan.wire import Payload
 from torch_ext._costs.pretend.collective import measure
-from torch_ext._graphs.calls.call import Call, finished_work
+from torch_ext._graphs.calls.call import Call
 from torch_ext._graphs.calls.callers import frames, object_collective
 from torch_ext._graphs.calls.flows import Flow, flow_of
 from torch_ext._graphs.calls.groups import is_default
+from torch_ext._graphs.calls.work import finished_work
 from torch_ext._text import spell_briefly
 
 
@@ -35,23 +34,6 @@ class Handle:
     posted: Posted
     tensors: list[Tensor]
     """A real work keeps them alive."""
-
-
-class WatchedFuture(torch.futures.Future):
-    """Finished already, but tells when it is waited for."""
-
-    def __init__(self, result: Any, on_wait: Callable[[], Any]) -> None:
-        super().__init__()
-        self.set_result(result)
-        self._on_wait = on_wait
-
-    def wait(self) -> Any:
-        self._on_wait()
-        return self.value()
-
-    def then(self, callback: Callable[[Any], Any]) -> torch.futures.Future:
-        # A real callback runs after the call, and holds up nobody by waiting for it.
-        return WatchedFuture(callback(WatchedFuture(self.value(), lambda: None)), self._on_wait)
 
 
 class Calls:

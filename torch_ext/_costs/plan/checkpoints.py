@@ -14,6 +14,7 @@ from torch.distributed.checkpoint import state_dict_saver
 
 from torch_ext._compat.imports import when_imported
 from torch_ext._costs.plan import files, patching
+from torch_ext._graphs.calls.work import FinishedFuture
 
 
 def _diverted(path: Any) -> str:
@@ -66,9 +67,7 @@ class _NoWriter(checkpoint.StorageWriter):
         return plans
 
     def write_data(self, plan: Any, planner: Any) -> torch.futures.Future:
-        future: torch.futures.Future = torch.futures.Future()
-        future.set_result([])
-        return future
+        return FinishedFuture([])
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:

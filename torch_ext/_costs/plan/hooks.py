@@ -13,10 +13,10 @@ from torch_ext._compat.dispatch import tree_leaves
 from torch_ext._compat.imports import when_imported
 from torch_ext._compat.modes import modes_replaced
 from torch_ext._costs.plan import patching, sequences, training
-from torch_ext._costs.plan.calls import WatchedFuture
 from torch_ext._costs.plan.events import Compute, Signature
 from torch_ext._costs.plan.rank import Rank
 from torch_ext._costs.plan.steps import Steps
+from torch_ext._graphs.calls.work import FinishedFuture
 
 _TRANSFORMERS = "transformers.utils.import_utils"
 
@@ -57,7 +57,8 @@ def _wait(rank: Rank, original: Callable, work: dist.Work, *args: Any, **kwargs:
 
 
 def _get_future(rank: Rank, original: Callable, work: dist.Work) -> Any:
-    return WatchedFuture(original(work).value(), work.wait) if rank.calls.posted_for(work) else original(work)
+    future = original(work)
+    return FinishedFuture(future.value(), work.wait) if rank.calls.posted_for(work) else future
 
 
 def _result(rank: Rank, original: Callable, work: dist.Work) -> Any:

@@ -179,16 +179,3 @@ def op_result(op: OpOverload, args: Sequence[Any], work: dist.Work) -> Any:
 def work_in(result: Any) -> dist.Work | None:
     boxed = result[-1] if isinstance(result, tuple) else result
     return None if boxed is None else dist.Work.unbox(boxed)
-
-
-def finished_work(tensors: list[Tensor]) -> dist.Work:
-    future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
-    future.set_result(tensors)
-    return bindings._create_work_from_future(future)  # type: ignore[attr-defined]
-
-
-class WorkWithSource(dist.Work):
-    """A base for Python works, whose `source_rank` also answers dist.recv."""
-
-    def _source_rank(self) -> int:
-        return self.source_rank()

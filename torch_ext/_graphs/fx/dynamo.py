@@ -18,9 +18,9 @@ from torch._dynamo.variables.builder import VariableBuilder
 
 from torch_ext._compat.groups import open_batches
 from torch_ext._graphs.adapters import hook
-from torch_ext._graphs.calls.call import finished_work
 from torch_ext._graphs.calls.callers import TENSOR_FORM_OF, why_objects_are_refused
 from torch_ext._graphs.calls.forms import COLLECTIVE_FUNCTIONS, COLLECTIVE_NAME
+from torch_ext._graphs.calls.work import finished_work
 from torch_ext._graphs.fx import dynamo_api, reader
 from torch_ext._graphs.fx.frame import Frame, current_recorder
 from torch_ext._graphs.fx.work import CapturedFuture, CapturedWork, UnknownRank

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from torch_ext._compat.dispatch import OpOverload, TorchDispatchMode, outside_all_modes, tree_map_only
 from torch_ext._compat.patch import Patch, applied
-from torch_ext._graphs.calls.call import Call, finished_work, op_result, read_call
+from torch_ext._graphs.calls.call import Call, op_result, read_call
 from torch_ext._graphs.calls.callers import refuse_object_collective
 from torch_ext._graphs.calls.forms import COLLECTIVE_NAME, FORM_OF_OP
+from torch_ext._graphs.calls.work import finished_work
 from torch_ext._graphs.fx.recorder import Recorder
 from torch_ext._graphs.fx.work import UnknownRank
 

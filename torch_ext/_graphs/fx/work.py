@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torch_ext._graphs.calls.call import WorkWithSource
+from torch_ext._graphs.calls.work import PythonWork
 
 
 class UnknownRank:
@@ -24,13 +24,12 @@ class UnknownRank:
     __mul__ = __rmul__ = __mod__ = __floordiv__ = _refuse
 
 
-class CapturedWork(WorkWithSource):
+class CapturedWork(PythonWork):
     """`record_wait` puts the wait into the graph, given its timeout in milliseconds."""
 
     def __init__(self, kind: str, outputs: list[Tensor], record_wait: Callable[[int], None] | None) -> None:
-        super().__init__()
-        self.kind, self.outputs = kind, outputs
-        self._record_wait = record_wait
+        super().__init__(outputs)
+        self.kind, self._record_wait = kind, record_wait
 
     @property
     def is_pending(self) -> bool:
@@ -41,23 +40,6 @@ class CapturedWork(WorkWithSource):
         if record_wait:
             record_wait(timeout // timedelta(milliseconds=1))
         return True
-
-    def is_completed(self) -> bool:
-        return self.wait()  # The caller goes on to use the result.
-
-    is_success = is_completed
-
-    def synchronize(self) -> None:
-        self.wait()
-
-    block_current_stream = synchronize
-
-    def exception(self) -> None:
-        self.wait()  # A captured wait raises instead.
-
-    def result(self) -> list[Tensor]:
-        self.wait()
-        return self.outputs
 
     def get_future(self) -> "CapturedFuture":
         return CapturedFuture(self.result)

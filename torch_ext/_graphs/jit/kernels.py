@@ -14,9 +14,10 @@ from torch_ext._backend.inspection import marking_calls_as_traced
 from torch_ext._compat.dispatch import OpOverload
 from torch_ext._compat.patch import Patch
 from torch_ext._graphs.calls import groups
-from torch_ext._graphs.calls.call import finished_work, op_result, read_call, work_in
+from torch_ext._graphs.calls.call import op_result, read_call, work_in
 from torch_ext._graphs.calls.callers import refuse_object_collective
 from torch_ext._graphs.calls.forms import FORM_OF_OP
+from torch_ext._graphs.calls.work import finished_work
 from torch_ext._graphs.jit import graph
 from torch_ext._graphs.jit.callers import is_counting
 from torch_ext._graphs.jit.local import answering_locally, is_answering_locally, must_not_communicate

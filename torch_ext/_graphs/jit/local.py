@@ -14,13 +14,13 @@ from torch_ext._compat.modes import HigherOrderOperator, PretendingMode, is_faki
 from torch_ext._compat.tensors import has_values, is_wrapper
 from torch_ext._graphs.calls.answers import answer
 from torch_ext._graphs.calls.bookkeeping import is_bookkeeping
-from torch_ext._graphs.calls.call import Call, finished_work, op_result, read_call
+from torch_ext._graphs.calls.call import Call, op_result, read_call
 from torch_ext._graphs.calls.callers import frames, object_collective
 from torch_ext._graphs.calls.forms import FORM_OF_OP
+from torch_ext._graphs.calls.work import LocalReceive, finished_work
 from torch_ext._graphs.jit import counted_state, graph
 from torch_ext._graphs.jit.callers import is_counting
 from torch_ext._graphs.jit.options import COMMUNICATE
-from torch_ext._graphs.jit.work import LocalReceive
 
 # The functional ops have one kernel for all real devices, so the CPU's entry is that one.
 _GENERAL_KERNEL = dispatch.CPU_KEYS

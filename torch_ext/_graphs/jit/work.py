@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import Value
 
-from torch_ext._graphs.calls.call import WorkWithSource
+from torch_ext._graphs.calls.work import PythonWork
 from torch_ext._graphs.jit import graph
 from torch_ext._graphs.jit.callers import is_counting
 
@@ -26,21 +26,7 @@ class _Pending(threading.local):
 _pending = _Pending()
 
 
-class _FinishedFuture(torch.futures.Future):
-    """Runs its callbacks at once, where they are traced. The tracer refuses the wait of a plain Future."""
-
-    def __init__(self, result: Any) -> None:
-        super().__init__()
-        self.set_result(result)
-
-    def wait(self) -> Any:
-        return self.value()
-
-    def then(self, callback: Callable[[Any], Any]) -> torch.futures.Future:
-        return _FinishedFuture(callback(self))
-
-
-class TracedWork(WorkWithSource):
+class TracedWork(PythonWork):
     """Stands for `work`, or for a finished one if that is None. Waiting records a wait for `handles`."""
 
     def __init__(
@@ -51,8 +37,8 @@ class TracedWork(WorkWithSource):
         *,
         waits_early: bool = False,
     ) -> None:
-        super().__init__()
-        self._work, self._outputs, self._handles = work, outputs, handles
+        super().__init__(outputs)
+        self._work, self._handles = work, handles
         self._graph = graph.current()
         self._waited = False
         self._function = graph.open_function() if self._graph else None
@@ -79,7 +65,7 @@ class TracedWork(WorkWithSource):
         return succeeded
 
     def _require_same_side(self) -> None:
-        if self._outputs and self._function != graph.open_function() and not is_counting():
+        if self.outputs and self._function != graph.open_function() and not is_counting():
             raise RuntimeError(
                 "myext: cannot trace a call that is started on one side of an autograd.Function and waited "
                 "for on the other, since a replay would not wait. Call wait() on the same side"
@@ -95,19 +81,6 @@ class TracedWork(WorkWithSource):
     def exception(self) -> Any:
         return None if self._work is None else self._work.exception()
 
-    def synchronize(self) -> None:
-        self.wait()
-
-    def block_current_stream(self) -> None:
-        self.wait()
-
-    def result(self) -> list[Tensor]:
-        self.wait()
-        return self._outputs
-
-    def get_future(self) -> torch.futures.Future:
-        return _FinishedFuture(self.result())
-
     def source_rank(self) -> int:
         assert self._work is not None
         if self._handles:
@@ -118,14 +91,3 @@ class TracedWork(WorkWithSource):
                 stacklevel=2,
             )
         return self._work._source_rank()
-
-
-class LocalReceive(TracedWork):
-    """A finished receive from any source that was answered locally."""
-
-    def __init__(self, outputs: list[Tensor], source: int) -> None:
-        super().__init__(None, outputs)
-        self._source = source
-
-    def source_rank(self) -> int:
-        return self._source
