@@ -1,12 +1,19 @@
-"""Puts a tensor's data back when an ExitStack closes, unseen by autograd."""
+"""Puts a container's items or a tensor's data back when an ExitStack closes, unseen by autograd."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_ext._compat.tensors import has_values, plain_tensors
+
+
+def keep_items(undo: ExitStack, items: Any) -> None:
+    undo.callback(items.update if isinstance(items, set | dict) else items.extend, copy.copy(items))
+    undo.callback(items.clear)
 
 
 def keep_bindings(undo: ExitStack, tensor: Tensor) -> Iterator[Tensor]:

@@ -1,7 +1,7 @@
 """The dispatcher: ops and their schemas, keys, and modes."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,13 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = ["OpOverload", "tree_leaves", "tree_map_only"]
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
-current_mode = _python_dispatch._get_current_dispatch_mode
 mode_stack = _python_dispatch._get_current_dispatch_mode_stack
-pop_mode = _python_dispatch._pop_mode
-push_mode = _python_dispatch._push_mode
-
-CPU_KEYS = DispatchKeySet(DispatchKey.CPU)
-_TRACER = torch._C._dispatch_key_parse("Tracer")  # type: ignore[arg-type]
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
@@ -32,12 +26,17 @@ def short_name(op: OpOverload) -> str:
     return op._opname
 
 
-def takes_numbers_as_tensors(op: OpOverload) -> bool:
-    return torch._C._should_allow_numbers_as_tensors(op._opname)
-
-
-def tracer_key_included() -> AbstractContextManager:
-    return torch._C._SetExcludeDispatchKeyGuard(_TRACER, False)
+@contextmanager
+def tracer_paused() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    if state is None:  # Setting the state asserts inside a dispatch mode.
+        yield
+        return
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def keys_below_modes(op: OpOverload, arguments: Any) -> DispatchKeySet:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.utils._python_dispatch import _pop_mode, _push_mode
 
-from torch_ext._compat.dispatch import TorchDispatchMode, mode_stack, pop_mode, push_mode
+from torch_ext._compat.dispatch import TorchDispatchMode, mode_stack
 from torch_ext._compat.tensors import plain_tensors
 
 __all__ = ["HigherOrderOperator", "unset_fake_temporarily"]
@@ -28,11 +29,11 @@ class Mode(TorchDispatchMode):
         return True  # Or else dynamo marks each function that it meets as never to be compiled.
 
     def __enter__(self) -> Any:
-        push_mode(self)
+        _push_mode(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        pop_mode()
+        _pop_mode()
 
 
 class PretendingMode(Mode):
@@ -64,19 +65,21 @@ def is_capturing() -> bool:
     return torch.compiler.is_exporting() or torch._C._get_dispatch_mode(proxy) is not None
 
 
+def swap_modes(new: list[Any]) -> list[Any]:
+    """Returns the old stack. Both are outermost first."""
+    old = [_pop_mode() for _ in mode_stack()][::-1]
+    for mode in new:
+        _push_mode(mode)
+    return old
+
+
 @contextmanager
 def modes_replaced(modes: list[Any]) -> Iterator[None]:
-    def swap(new: list[Any]) -> list[Any]:
-        old = [pop_mode() for _ in mode_stack()][::-1]
-        for mode in new:
-            push_mode(mode)
-        return old
-
-    previous = swap(modes)
+    previous = swap_modes(modes)
     try:
         yield
     finally:
-        swap(previous)
+        swap_modes(previous)
 
 
 @contextmanager

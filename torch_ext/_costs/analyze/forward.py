@@ -19,9 +19,8 @@ from torch_ext._costs.pretend.patches import restoring
 from torch_ext._costs.pretend.snapshot import require_same_size
 from torch_ext._costs.pretend.state import preserved, state_of
 from torch_ext._costs.pretend.world import World
+from torch_ext._graphs.calls.local import COMMUNICATE, answering_locally
 from torch_ext._graphs.enable import enable_tracing
-from torch_ext._graphs.jit.local import answering_locally
-from torch_ext._graphs.jit.options import COMMUNICATE
 
 
 @dataclass(frozen=True)

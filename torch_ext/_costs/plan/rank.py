@@ -30,9 +30,10 @@ from torch_ext._costs.plan.timeline import Timeline
 from torch_ext._costs.pretend.fakes import DEVICE_OP, Effects, Fakes, FakeTensor, effects_of
 from torch_ext._costs.pretend.snapshot import Snapshot
 from torch_ext._costs.pretend.world import World
+from torch_ext._graphs.calls.bookkeeping import needs_values, on_cpu
 from torch_ext._graphs.calls.call import FORM_OF_OP, op_result, read_call
 from torch_ext._graphs.calls.callers import frames, object_collective
-from torch_ext._graphs.jit.local import LocalAnswers, needs_values, on_cpu
+from torch_ext._graphs.calls.local import LocalAnswers
 
 _aten = torch.ops.aten
 _LIFT = _aten.lift_fresh.default

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torch_ext._compat.dispatch import outside_all_modes, tree_map_only
-from torch_ext._graphs.jit.local import on_cpu
+from torch_ext._graphs.calls.bookkeeping import on_cpu
 
 SMALL_BYTES = 1 << 20
 """Larger values do not travel between ranks."""

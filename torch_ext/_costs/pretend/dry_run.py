@@ -10,8 +10,8 @@ from torch_ext._costs.pretend.patches import restoring
 from torch_ext._costs.pretend.snapshot import Snapshot
 from torch_ext._costs.pretend.world import World
 from torch_ext._graphs.calls.call import Call, op_result
+from torch_ext._graphs.calls.local import LocalAnswers, active_mode, answered, answering_locally
 from torch_ext._graphs.enable import enable_tracing
-from torch_ext._graphs.jit.local import LocalAnswers, active_mode, answered, answering_locally
 
 
 class Logger(LocalAnswers):

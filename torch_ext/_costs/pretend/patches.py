@@ -10,8 +10,8 @@ import torch
 
 from torch_ext._compat.patch import Patch, applied
 from torch_ext._costs.pretend.snapshot import Hooks, Snapshot
+from torch_ext._graphs.calls.local import active_mode, is_answering_locally
 from torch_ext._graphs.jit.kernels import COALESCING_PATCHES
-from torch_ext._graphs.jit.local import active_mode, is_answering_locally
 
 _lock = threading.Lock()
 

@@ -1,6 +1,5 @@
 """Remembers parts of an object, to put them back when a dry run ends."""
 
-import copy
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ext._compat.copies import keep_items
 from torch_ext._compat.modes import modes_replaced
 
 Hooks = dict[Any, dict[str, Callable[..., Any]]]
@@ -36,14 +36,11 @@ class Snapshot(ExitStack):
             value = vars(owner).get(name, _ABSENT)
             self.callback(_restore_attribute, owner, name, value)
             if isinstance(value, list | set | dict):
-                self.keep_items(value)
+                keep_items(self, value)
 
     def keep_all(self, owner: object, *, but: Iterable[str] = ()) -> None:
         """Attributes that are added stay."""
         self.keep(owner, vars(owner).keys() - set(but))
-
-    def keep_items(self, items: Any) -> None:
-        self.callback(_restore_items, items, copy.copy(items))
 
     def keep_memory(self, tensor: Tensor) -> None:
         """FSDP frees gathered weights by resizing their storage, and gathers into it again."""
@@ -60,11 +57,6 @@ def _restore_attribute(owner: object, name: str, value: object) -> None:
         vars(owner).pop(name, None)
     else:
         vars(owner)[name] = value
-
-
-def _restore_items(items: Any, contents: Any) -> None:
-    items.clear()
-    (items.update if isinstance(items, set | dict) else items.extend)(contents)
 
 
 def _restore_contents(storage: torch.UntypedStorage, contents: torch.UntypedStorage) -> None:

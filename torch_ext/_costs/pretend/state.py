@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_ext._compat.copies import keep_bindings, keep_values
+from torch_ext._compat.copies import keep_bindings, keep_items, keep_values
 from torch_ext._compat.dispatch import OpOverload, tree_leaves
 from torch_ext._compat.modes import EagerMode, modes_replaced
 from torch_ext._compat.tensors import has_values, is_wrapper
@@ -71,13 +71,13 @@ def preserved(model: nn.Module, state: list[Any], *, copy_on_write: bool = False
                 if isinstance(value, torch.Generator):
                     snapshot.callback(value.set_state, value.get_state())
                 elif type(value) in (list, dict, set, deque, defaultdict, OrderedDict):
-                    snapshot.keep_items(value)
+                    keep_items(snapshot, value)
             _keep_random_state(snapshot, {tensor.device for tensor in tensors if has_values(tensor)})
             shards = []
             for module in model.modules():
                 for table in (vars(module), module._parameters, module._buffers):
                     if isinstance(table, dict):  # A TorchScript module keeps the last two elsewhere.
-                        snapshot.keep_items(table)
+                        keep_items(snapshot, table)
                 for set_attribute, value in _script_attributes(module):
                     snapshot.callback(set_attribute, value)
                 shards += fsdp1.hidden_tensors(snapshot, module) + fsdp2.hidden_tensors(module)

@@ -14,7 +14,7 @@ from torch_ext._compat.modes import is_capturing
 from torch_ext._compat.patch import Patch, applied
 from torch_ext._costs.pretend import tables as worlds
 from torch_ext._graphs.calls.groups import is_default
-from torch_ext._graphs.jit.local import active_mode
+from torch_ext._graphs.calls.local import active_mode
 from torch_ext._graphs.jit.nn_functional import NN_FUNCTIONAL
 
 _serial = itertools.count()

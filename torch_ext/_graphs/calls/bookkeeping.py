@@ -1,7 +1,13 @@
 """Where torch.distributed computes with tensors of ranks, sizes and pickles, whose values it reads."""
 
-from collections.abc import Iterable
-from types import FrameType
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_ext._compat.dispatch import tree_leaves
+from torch_ext._compat.tensors import has_values
+from torch_ext._graphs.calls.callers import frames, object_collective
 
 _MODULES = {"torch.distributed.device_mesh", "torch.distributed._mesh_layout"}
 _FUNCTIONS = {
@@ -15,11 +21,22 @@ _FUNCTIONS = {
 }
 # DDP's reducer notes there which parameters were used, in a tensor that it made earlier.
 _BACKWARD = ("torch.autograd.graph", "_engine_run_backward")
+_CPU = torch.device("cpu")
 
 
-def is_bookkeeping(stack: Iterable[FrameType], *, names_device: bool) -> bool:
-    for frame in stack:
+def needs_values(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether torch is working out ranks or sizes for a meta or fake model, in tensors that it will read."""
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    dtypes = [kwargs["dtype"]] if kwargs.get("dtype") else [tensor.dtype for tensor in tensors]
+    is_integral = not any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
+    if not is_integral or not all(map(has_values, tensors)):
+        return False
+    for frame in frames():
         place = (frame.f_globals.get("__name__"), frame.f_code.co_name)
-        if place[0] in _MODULES or place in _FUNCTIONS or (place == _BACKWARD and not names_device):
+        if place[0] in _MODULES or place in _FUNCTIONS or (place == _BACKWARD and "device" not in kwargs):
             return True
-    return False
+    return object_collective() is not None
+
+
+def on_cpu(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return kwargs | {"device": _CPU} if "device" in kwargs else kwargs

@@ -6,6 +6,7 @@ import sys
 from torch.jit._trace import ONNXTracedModule
 
 from torch_ext._graphs.calls.callers import ONNX_REFUSAL, frames
+from torch_ext._graphs.calls.local import COMMUNICATE, is_answering_locally
 
 
 def is_counting() -> bool:
@@ -17,3 +18,8 @@ def is_counting() -> bool:
     if (onnx := sys.modules.get("torch.onnx")) and onnx.is_in_onnx_export():
         raise RuntimeError(ONNX_REFUSAL)
     return True
+
+
+def must_not_communicate() -> bool:
+    """Whether a counter is tracing, and nothing yet keeps its collectives from the backend."""
+    return is_counting() and not COMMUNICATE.get() and not is_answering_locally()

@@ -5,16 +5,15 @@ They run the model itself, which may store what a collective gave it, as MoCo's 
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, nn
 from torch.jit._trace import ONNXTracedModule
 
-from torch_ext._compat.copies import keep_bindings, keep_values
-from torch_ext._compat.dispatch import outside_all_modes
+from torch_ext._compat.copies import keep_bindings, keep_items, keep_values
+from torch_ext._compat.dispatch import outside_all_modes, tracer_paused
 from torch_ext._compat.patch import Patch
-from torch_ext._graphs.jit import graph
+from torch_ext._graphs.calls.local import BEFORE_ANSWER
 
 
 class _Count:
@@ -27,7 +26,7 @@ class _Count:
             # All attributes, since a flag may say that a buffer is filled.
             attributes = [value for value in vars(module).values() if value is not module._parameters]
             for items in (vars(module), *(each for each in attributes if type(each) in (dict, list))):
-                self._undo.callback(_restore_items, items, items.copy())
+                keep_items(self._undo, items)
             self._keep(attributes)
 
     def before_answer(self) -> None:
@@ -42,33 +41,20 @@ class _Count:
                 self._undo.close()
 
     def _keep(self, values: Iterable[Any]) -> None:
-        with graph.paused(), outside_all_modes():
+        with tracer_paused(), outside_all_modes():
             tensors = (each for each in values if isinstance(each, Tensor) and not nn.parameter.is_lazy(each))
             for tensor in tensors:
                 for data in keep_bindings(self._undo, tensor):
                     keep_values(self._undo, data)
 
 
-def _restore_items(items: Any, contents: Any) -> None:
-    items.clear()
-    (items.extend if isinstance(items, list) else items.update)(contents)
-
-
-_count: ContextVar[_Count | None] = ContextVar("count", default=None)
-
-
-def before_answer() -> None:
-    if count := _count.get():
-        count.before_answer()
-
-
 def _trace(original: Callable[..., Any], traced: nn.Module, *args: Any, **kwargs: Any) -> Any:
     count = _Count(traced)
-    token = _count.set(count)
+    token = BEFORE_ANSWER.set(count.before_answer)
     try:
         return original(traced, *args, **kwargs)
     finally:
-        _count.reset(token)
+        BEFORE_ANSWER.reset(token)
         count.finish()
 
 

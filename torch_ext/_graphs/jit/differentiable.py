@@ -14,7 +14,14 @@ from torch import Tensor
 from torch.library import Library
 
 from torch_ext._compat import functional
-from torch_ext._compat.dispatch import OpOverload, schema_of, short_name, tree_leaves, tree_map_only
+from torch_ext._compat.dispatch import (
+    OpOverload,
+    schema_of,
+    short_name,
+    tracer_paused,
+    tree_leaves,
+    tree_map_only,
+)
 from torch_ext._compat.functional import FUNCTIONAL_OPS
 from torch_ext._compat.groups import default_group, group_named
 from torch_ext._compat.imports import when_imported
@@ -54,7 +61,7 @@ def _encode(args: Sequence[Any]) -> tuple[list[Tensor], dist.ProcessGroup, str]:
                 return {"reduce_op": value.name, "factor": None}
             case dist.ReduceOp():
                 kind, factor = cast(tuple[Any, Any], value.__getstate__())
-                with graph.paused():
+                with tracer_paused():
                     factor = factor_as_tensor(factor) if kind.name == "PREMUL_SUM" else None
                 return {"reduce_op": kind.name, "factor": factor}
         raise TypeError(f"myext: cannot trace a collective with an argument of type {type(value).__name__}")
@@ -116,7 +123,7 @@ def _trace_wait(tensor: Tensor) -> Tensor:
 def _trace_wrap(tensor: Tensor) -> Tensor:
     """Eager defers the wait to the first use of the wrapper. A graph has no wrappers, so it waits here."""
     tensor = _trace_wait(tensor)
-    with graph.paused():
+    with tracer_paused():
         wrapper = torch.ops._c10d_functional._wrap_tensor_autograd(tensor)
     for alias in (wrapper, wrapper.elem):
         graph.bind(alias, graph.value_of(tensor))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
 
+from torch_ext._compat.dispatch import tracer_paused
 from torch_ext._compat.functional import is_dtensor
 from torch_ext._compat.patch import Patch
 from torch_ext._graphs.jit import graph
@@ -41,7 +42,7 @@ def _inline(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if not isinstance(output, Tensor) or not (output.is_floating_point() or output.is_complex()):
             return output
         value = graph.record("forward_only", output, graph.tensor_list(inputs), function.__name__)
-        with graph.paused():
+        with tracer_paused():
             output = output.detach()
         graph.bind(output, value)
         return output

@@ -1,7 +1,6 @@
 """Adds nodes to the graph that the calling thread is tracing."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,19 +16,6 @@ def current() -> Any:
     """The Graph being traced, or None."""
     state = _bindings._get_tracing_state()
     return state.graph() if state else None
-
-
-@contextmanager
-def paused() -> Iterator[None]:
-    state = _bindings._get_tracing_state()
-    if state is None:  # Setting the state asserts inside a dispatch mode.
-        yield
-        return
-    _bindings._set_tracing_state(None)
-    try:
-        yield
-    finally:
-        _bindings._set_tracing_state(state)
 
 
 def bind(tensor: Tensor, value: Value) -> None:

@@ -11,23 +11,23 @@ from torch._C import Value
 from torch.library import Library
 
 from torch_ext._backend.inspection import marking_calls_as_traced
-from torch_ext._compat.dispatch import OpOverload
+from torch_ext._compat.dispatch import OpOverload, tracer_paused
 from torch_ext._compat.patch import Patch
 from torch_ext._graphs.calls import groups
 from torch_ext._graphs.calls.call import op_result, read_call, work_in
 from torch_ext._graphs.calls.callers import refuse_object_collective
 from torch_ext._graphs.calls.forms import FORM_OF_OP
+from torch_ext._graphs.calls.local import answering_locally, is_answering_locally
 from torch_ext._graphs.calls.work import finished_work
 from torch_ext._graphs.jit import graph
-from torch_ext._graphs.jit.callers import is_counting
-from torch_ext._graphs.jit.local import answering_locally, is_answering_locally, must_not_communicate
+from torch_ext._graphs.jit.callers import is_counting, must_not_communicate
 from torch_ext._graphs.jit.work import TracedWork
 from torch_ext._graphs.jit.writes import hide_writes, record_writes
 
 
 def run_untraced(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The one place where a trace issues a collective: for real, unless a counter is tracing."""
-    with graph.paused(), answering_locally() if must_not_communicate() else marking_calls_as_traced():
+    with tracer_paused(), answering_locally() if must_not_communicate() else marking_calls_as_traced():
         return collective(*args, **kwargs)
 
 
@@ -46,7 +46,7 @@ _batches = _Batches()
 
 
 def _trace_collective(op: OpOverload, *args: Any) -> Any:
-    with graph.paused():
+    with tracer_paused():
         call = read_call(op, args)
     handles = []
     if function := graph.open_function():

@@ -17,8 +17,9 @@ from torch_ext._graphs.calls import groups
 from torch_ext._graphs.calls.batches import end_batch, start_batch
 from torch_ext._graphs.calls.call import Call, make_reduce_op
 from torch_ext._graphs.calls.forms import Form
+from torch_ext._graphs.calls.local import answering_locally
 from torch_ext._graphs.calls.work import finished_work
-from torch_ext._graphs.jit.local import answering_locally, must_not_communicate
+from torch_ext._graphs.jit.callers import must_not_communicate
 from torch_ext._graphs.jit.nn_functional import NN_FUNCTIONAL, NN_FUNCTIONS
 
 start_coalescing = start_batch

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 
 from torch_ext._graphs.calls.groups import ANY_RANK
+from torch_ext._graphs.calls.local import COMMUNICATE
 from torch_ext._graphs.jit.functions import inlining_functions
-
-COMMUNICATE = ContextVar("communicate", default=False)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import Value
 
+from torch_ext._compat.dispatch import tracer_paused
 from torch_ext._graphs.calls.work import PythonWork
 from torch_ext._graphs.jit import graph
 from torch_ext._graphs.jit.callers import is_counting
@@ -52,7 +53,7 @@ class TracedWork(PythonWork):
         # A second wait for one of gloo's sends or receives would wait for a second message.
         if self._waited:
             return True
-        with graph.paused():
+        with tracer_paused():
             succeeded = self._work is None or self._work.wait(timeout)
         if self._graph is not None and self._graph is graph.current():
             self._require_same_side()

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch._C import Node, Value, parse_schema
 
+from torch_ext._compat.dispatch import tracer_paused
 from torch_ext._graphs.jit import graph
 
 _ACCUMULATING = {
@@ -71,7 +72,7 @@ def _copy_constant_per_replay(chain: list[Value], overwritten: bool) -> None:
                 "The tracer keeps that tensor as a constant, so replays would drift. "
                 "Make it with torch.zeros or torch.full"
             )
-        with graph.paused():  # The collective is about to change the original.
+        with tracer_paused():  # The collective is about to change the original.
             constant.node().t_("value", original.detach().clone())
     elif not overwritten or any(len(value.uses()) > (index > 0) for index, value in enumerate(chain)):
         return
