@@ -1,6 +1,6 @@
 """`Call`: one c10d collective as a plain value, read from the dispatcher and issued again on replay."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -36,7 +36,43 @@ class Call:
     timeout_ms: int = -1
 
     def issue(self) -> dist.Work | None:
-        return _ISSUERS[self.form.name](self)
+        group, timeout = self.group, timedelta(milliseconds=self.timeout_ms)
+        match self.form.name:
+            case "send":
+                return group.send(self.inputs, self.peer, self.tag)
+            case "recv":
+                return group.recv(self.outputs, self.peer, self.tag)
+            case "recv_any_source":
+                return group.recv_anysource(self.outputs, self.tag)
+            case "monitored_barrier":
+                return group.monitored_barrier(timeout, self.wait_all_ranks)  # type: ignore[attr-defined]
+            case "barrier":  # dist.barrier picks this process's device, which may not be the tracing one's.
+                limit = {"timeout": timeout} if self.timeout_ms >= 0 else {}
+                return dist.barrier(group, self.async_op, list(self.device_ids) or None, **limit)
+        method, options_name = _METHODS[self.form.name]
+        options = getattr(bindings, f"{options_name}Options")()
+        options.asyncOp, options.timeout = self.async_op, timeout
+        if "reduce_op" in self.form.fields:
+            options.reduceOp = make_reduce_op(self.reduce_op, self.factor)
+        if "root" in self.form.fields:
+            options.rootRank = self.root
+        return getattr(group, method)(*self._operands(), options)
+
+    def _operands(self) -> tuple:
+        """The tensors, nested as the group's method takes them."""
+        outputs, inputs = self.outputs, self.inputs
+        match self.form.name:
+            case "all_gather" | "gather":
+                return [outputs] if outputs else [], inputs
+            case "scatter" | "reduce_scatter":
+                return outputs, [inputs] if inputs else []
+            case "all_gather_coalesced":
+                return [outputs[at : at + len(inputs)] for at in range(0, len(outputs), len(inputs))], inputs
+            case "all_gather_single" | "gather_single" | "reduce_scatter_single":
+                return outputs[0], inputs[0]
+            case "all_to_all_single":
+                return outputs[0], inputs[0], self.output_splits, self.input_splits
+        return (outputs,) if self.form.is_in_place else (outputs, inputs)
 
 
 def make_reduce_op(name: str, factor: Tensor | None) -> dist.ReduceOp:
@@ -55,82 +91,24 @@ def factor_as_tensor(factor: float | Tensor) -> Tensor:
     return factor if isinstance(factor, Tensor) else torch.tensor(factor, dtype=torch.float64, device="cpu")
 
 
-def _method(name: str, options_name: str, tensors: Callable[[Call], tuple]) -> Callable[[Call], dist.Work]:
-    def issue(call: Call) -> dist.Work:
-        options = getattr(bindings, f"{options_name}Options")()
-        options.asyncOp = call.async_op
-        options.timeout = timedelta(milliseconds=call.timeout_ms)
-        if "reduce_op" in call.form.fields:
-            options.reduceOp = make_reduce_op(call.reduce_op, call.factor)
-        if "root" in call.form.fields:
-            options.rootRank = call.root
-        return getattr(call.group, name)(*tensors(call), options)
-
-    return issue
-
-
-def _in_place(call: Call) -> tuple:
-    return (call.outputs,)
-
-
-def _single(call: Call) -> tuple:
-    return call.outputs[0], call.inputs[0]
-
-
-def _with_splits(call: Call) -> tuple:
-    return *_single(call), call.output_splits, call.input_splits
-
-
-def _lists(call: Call) -> tuple:
-    return call.outputs, call.inputs
-
-
-def _outputs_by_rank(call: Call) -> tuple:
-    return [call.outputs] if call.outputs else [], call.inputs
-
-
-def _inputs_by_rank(call: Call) -> tuple:
-    return call.outputs, [call.inputs] if call.inputs else []
-
-
-def _output_lists_by_rank(call: Call) -> tuple:
-    count = len(call.inputs)
-    return [call.outputs[start : start + count] for start in range(0, len(call.outputs), count)], call.inputs
-
-
-def _barrier(call: Call) -> dist.Work | None:
-    # dist.barrier picks this process's device, which may not be the tracing one's.
-    timeout = {"timeout": timedelta(milliseconds=call.timeout_ms)} if call.timeout_ms >= 0 else {}
-    return dist.barrier(call.group, call.async_op, list(call.device_ids) or None, **timeout)
-
-
-def _monitored_barrier(call: Call) -> None:
-    timeout = timedelta(milliseconds=call.timeout_ms)
-    call.group.monitored_barrier(timeout, call.wait_all_ranks)  # type: ignore[attr-defined]
-
-
-_ISSUERS: dict[str, Callable[[Call], dist.Work | None]] = {
-    "all_reduce": _method("allreduce", "Allreduce", _in_place),
-    "all_reduce_coalesced": _method("allreduce_coalesced", "AllreduceCoalesced", _in_place),
-    "reduce": _method("reduce", "Reduce", _in_place),
-    "broadcast": _method("broadcast", "Broadcast", _in_place),
-    "all_gather": _method("allgather", "Allgather", _outputs_by_rank),
-    "all_gather_coalesced": _method("allgather_coalesced", "Allgather", _output_lists_by_rank),
-    "all_gather_single": _method("_allgather_base", "Allgather", _single),
-    "all_gather_single_coalesced": _method("allgather_into_tensor_coalesced", "Allgather", _lists),
-    "gather": _method("gather", "Gather", _outputs_by_rank),
-    "gather_single": _method("gather_single", "Gather", _single),
-    "scatter": _method("scatter", "Scatter", _inputs_by_rank),
-    "reduce_scatter": _method("reduce_scatter", "ReduceScatter", _inputs_by_rank),
-    "reduce_scatter_single": _method("_reduce_scatter_base", "ReduceScatter", _single),
-    "reduce_scatter_single_coalesced": _method("reduce_scatter_tensor_coalesced", "ReduceScatter", _lists),
-    "all_to_all": _method("alltoall", "AllToAll", _lists),
-    "all_to_all_single": _method("alltoall_base", "AllToAll", _with_splits),
-    "send": lambda call: call.group.send(call.inputs, call.peer, call.tag),
-    "recv": lambda call: call.group.recv(call.outputs, call.peer, call.tag),
-    "recv_any_source": lambda call: call.group.recv_anysource(call.outputs, call.tag),
-    "barrier": _barrier,
-    "monitored_barrier": _monitored_barrier,
+# By form: the group's method, and the class of its options.
+_METHODS = {
+    "all_reduce": ("allreduce", "Allreduce"),
+    "all_reduce_coalesced": ("allreduce_coalesced", "AllreduceCoalesced"),
+    "reduce": ("reduce", "Reduce"),
+    "broadcast": ("broadcast", "Broadcast"),
+    "all_gather": ("allgather", "Allgather"),
+    "all_gather_coalesced": ("allgather_coalesced", "Allgather"),
+    "all_gather_single": ("_allgather_base", "Allgather"),
+    "all_gather_single_coalesced": ("allgather_into_tensor_coalesced", "Allgather"),
+    "gather": ("gather", "Gather"),
+    "gather_single": ("gather_single", "Gather"),
+    "scatter": ("scatter", "Scatter"),
+    "reduce_scatter": ("reduce_scatter", "ReduceScatter"),
+    "reduce_scatter_single": ("_reduce_scatter_base", "ReduceScatter"),
+    "reduce_scatter_single_coalesced": ("reduce_scatter_tensor_coalesced", "ReduceScatter"),
+    "all_to_all": ("alltoall", "AllToAll"),
+    "all_to_all_single": ("alltoall_base", "AllToAll"),
 }
 _FIELD_OF_ARGUMENT = {
     "async_op": "async_op",
