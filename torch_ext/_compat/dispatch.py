@@ -5,13 +5,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
+from torch._library.utils import lookup_op
 from torch._ops import OpOverload
 from torch.utils import _python_dispatch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["OpOverload", "tree_leaves", "tree_map_only"]
+from torch_ext._compat.tensors import tensors_in
+
+__all__ = ["OpOverload", "lookup_op", "tree_leaves", "tree_map_only"]
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 mode_stack = _python_dispatch._get_current_dispatch_mode_stack
@@ -43,9 +45,8 @@ def keys_below_modes(op: OpOverload, arguments: Any) -> DispatchKeySet:
     if op.has_kernel_for_dispatch_key(DispatchKey.BackendSelect):
         return DispatchKeySet(DispatchKey.BackendSelect)
     keys = DispatchKeySet(DispatchKey.Undefined)
-    for leaf in tree_leaves(arguments):
-        if isinstance(leaf, Tensor):
-            keys |= torch._C._dispatch_keys(leaf)
+    for tensor in tensors_in(arguments):
+        keys |= torch._C._dispatch_keys(tensor)
     return keys & torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 
 

@@ -1,10 +1,21 @@
-"""Tensors that wrap others, and tensors that hold no values."""
+"""Tensors in containers, tensors that wrap others, and tensors that hold no values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
+
+
+def tensors_in(*values: Any) -> Iterator[Tensor]:
+    """As tree_leaves would find them in an op's arguments or a state dict, in a fraction of its time."""
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(*value)
+        elif isinstance(value, Mapping):
+            yield from tensors_in(*value.values())
 
 
 def is_wrapper(tensor_type: type) -> bool:

@@ -2,7 +2,7 @@
 
 import io
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +11,7 @@ from torch_ext._backend.lookup import find_backend
 from torch_ext._compat import groups
 from torch_ext._compat.dispatch import mode_stack
 from torch_ext._compat.modes import PretendingMode
+from torch_ext._compat.tensors import tensors_in
 from torch_ext._text import spell
 
 
@@ -39,7 +40,7 @@ def catch_up(step: int, *holders: Stateful) -> int:
     # Our backend takes CPU tensors whichever devices torch has it serve, and then knows of a failure at once.
     carrier: Any = find_backend(world) or world
     states = [holder.state_dict() for holder in holders]
-    tensors = list(_tensors_in(states))
+    tensors = list(tensors_in(states))
     _refuse_shards(holders, tensors)
     # In a dry run all peers hold what this rank does.
     if world.size() == 1 or any(isinstance(mode, PretendingMode) for mode in mode_stack()):
@@ -72,19 +73,11 @@ def _check_arguments(step: int, holders: Sequence[Stateful]) -> None:
             raise TypeError(f"catch_up: {type(holder).__name__} lacks state_dict or load_state_dict")
 
 
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
-
-
 def _refuse_shards(holders: Sequence[Stateful], tensors: Sequence[torch.Tensor]) -> None:
     """Every rank would get the source's shard in place of its own."""
     weights = [holder.parameters() for holder in holders if isinstance(holder, torch.nn.Module)]
     optimized = [getattr(holder, "param_groups", ()) for holder in holders]
-    for tensor in _tensors_in([tensors, [*map(list, weights)], optimized]):
+    for tensor in tensors_in(tensors, *map(list, weights), optimized):
         if type(tensor).__name__ in ("DTensor", "ShardedTensor") or hasattr(tensor, "_fsdp_flattened"):
             raise ValueError(
                 "catch_up copies one rank's state to all, so it cannot serve a model that is sharded, as by "

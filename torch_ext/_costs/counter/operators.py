@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionMeta
 from torch.library import Library, fallthrough_kernel
 
-from torch_ext._compat.dispatch import OpOverload, mode_stack
+from torch_ext._compat.dispatch import OpOverload, lookup_op, mode_stack
 from torch_ext._compat.modes import is_capturing
 from torch_ext._compat.patch import Patch
 from torch_ext._costs.counter import torch_ops, values
@@ -179,8 +179,8 @@ def _waiting_recorder() -> OperatorRecorder | None:
     return recorder if recorder is not None and recorder.is_between_operators else None
 
 
-def _kernel(namespace: str, name: str, overload: str, /, *args: Any, **kwargs: Any) -> Any:
-    op = getattr(getattr(getattr(torch.ops, namespace), name), overload)
+def _kernel(full_name: str, /, *args: Any, **kwargs: Any) -> Any:
+    op = lookup_op(full_name)
     with torch._C._ExcludeDispatchKeyGuard(_KEYS):
         recorder = _waiting_recorder()
         if recorder is None or _is_identity_of_function(op):
@@ -215,7 +215,7 @@ class _Kernels:
 
     def _add(self, full_name: str) -> None:
         qualified, _, overload = full_name.partition(".")
-        namespace, _, name = qualified.partition("::")
+        namespace = qualified.partition("::")[0]
         if namespace in UNLISTED_NAMESPACES or _SHOWN_BY_PARTS.fullmatch(qualified):
             return
         try:
@@ -223,8 +223,7 @@ class _Kernels:
         except RuntimeError:  # It has kernels, but is not defined yet.
             return
         if _makes_tensors(schema):
-            kernel = functools.partial(_kernel, namespace, name, overload or "default")
-            self._library(namespace).impl(full_name, kernel, _KEY_NAME)
+            self._library(namespace).impl(full_name, functools.partial(_kernel, full_name), _KEY_NAME)
 
     def _library(self, namespace: str) -> Library:
         if namespace not in self._libraries:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torch_ext._compat.tensors import tensors_in
 from torch_ext._costs.plan.gpu import device
 from torch_ext._costs.plan.guesses import Guess
-from torch_ext._costs.plan.tensors import Tensors, tensors_in
+from torch_ext._costs.plan.tensors import Tensors
 
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
 """With the index of that argument."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch_ext._compat.dispatch import tree_map_only
 from torch_ext._compat.functional import FUNCTIONAL_OPS, WAIT_TENSOR, WRAP_TENSOR
 from torch_ext._compat.modes import EagerMode, is_faking, unset_fake_temporarily
-from torch_ext._compat.tensors import has_values, is_wrapper
+from torch_ext._compat.tensors import has_values, is_wrapper, tensors_in
 from torch_ext._costs.counter import torch_ops as counting
 from torch_ext._costs.counter.counter import cost_of, parts_of
 from torch_ext._costs.counter.op_families import may_be_heavy
@@ -25,7 +25,7 @@ from torch_ext._costs.plan.link import Link
 from torch_ext._costs.plan.memory import Block
 from torch_ext._costs.plan.scopes import Scopes
 from torch_ext._costs.plan.source_lines import current_line
-from torch_ext._costs.plan.tensors import Tensors, tensors_in, written_by
+from torch_ext._costs.plan.tensors import Tensors
 from torch_ext._costs.plan.timeline import Timeline
 from torch_ext._costs.pretend.fakes import DEVICE_OP, Effects, Fakes, FakeTensor, effects_of
 from torch_ext._costs.pretend.snapshot import Snapshot
@@ -112,7 +112,7 @@ class Rank(EagerMode, LocalAnswers):
 
     def _real_arguments(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """None unless all have values, and the op stays on the CPU and writes no fake."""
-        written = written_by(effects_of(op), args, kwargs)
+        written = effects_of(op).written_in(args, kwargs)
         is_for_gpu = any(
             type(each) is torch.device and each == device.GPU for each in (*args, *kwargs.values())
         )

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_ext._compat.dispatch import short_name, tree_map_only
-from torch_ext._compat.tensors import has_values
+from torch_ext._compat.tensors import has_values, tensors_in
 from torch_ext._costs.counter.op_families import may_be_heavy
 from torch_ext._costs.counter.torch_ops import name_of
 from torch_ext._costs.plan import values
@@ -27,19 +27,6 @@ _COMPARES_ALL = (_aten.equal.default, _aten.allclose.default)
 _NUMBER_IN = _aten._local_scalar_dense.default
 _FILLS_BY_INDEX = ("scatter_", "index_put_", "index_copy_")
 _DRAWS_NORMALLY = ("randn", "randn_like", "normal", "normal_")
-
-
-def tensors_in(*values: Any) -> Iterator[Tensor]:
-    """As tree_leaves would find them in an op's arguments, in a fraction of its time."""
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(*value)
-
-
-def written_by(effects: Effects, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    return [*tensors_in(*(args[at] if at < len(args) else kwargs.get(name) for at, name in effects.written))]
 
 
 class Tensors:
@@ -123,7 +110,7 @@ class Tensors:
         """The op's result, and the storages that it wrote."""
         if effects.is_view:
             return self.fakes.run(op, args, kwargs), []
-        written = written_by(effects, args, kwargs) if effects.touches_data else []
+        written = effects.written_in(args, kwargs) if effects.touches_data else []
         after = self._values_after(op, effects, args, kwargs, written) if effects.is_repeatable else None
         try:
             result = self.fakes.run(op, args, kwargs)

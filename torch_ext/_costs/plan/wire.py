@@ -4,7 +4,6 @@ A rank sends each group, call and value once, and its number after that. Chains 
 link, since they may be longer than Python's stack.
 """
 
-import functools
 import io
 import pickle
 from collections.abc import Callable
@@ -14,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._compat.dispatch import OpOverload, outside_all_modes, tree_leaves
+from torch_ext._compat.dispatch import OpOverload, lookup_op, outside_all_modes
+from torch_ext._compat.tensors import tensors_in
 from torch_ext._costs.plan.events import Event, Group, Posted
 from torch_ext._costs.plan.values import SMALL_BYTES, Contents, Lazy
 
@@ -34,10 +34,6 @@ def _tensor(dtype: torch.dtype, shape: tuple[int, ...], data: bytearray) -> Tens
     return torch.frombuffer(data, dtype=dtype).view(shape) if data else torch.empty(shape, dtype=dtype)
 
 
-def _op(name: str) -> OpOverload:
-    return functools.reduce(getattr, name.split("."), torch.ops)  # type: ignore[return-value, arg-type]
-
-
 class Payload(Lazy):
     """A value that is sent whatever its size, as a pickled object is."""
 
@@ -45,7 +41,7 @@ class Payload(Lazy):
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, OpOverload):
-            return _op, (str(value),)
+            return lookup_op, (value.name(),)
         if isinstance(value, torch.Generator):  # The draw has a seed.
             return type(None), ()
         if not isinstance(value, Tensor):
@@ -97,7 +93,7 @@ def _state_of(value: Any) -> dict[str, Any]:
     if type(value) is not Lazy or value.needs_peers:
         return vars(value)
     known = value.get()
-    size = sum(each.nbytes for each in tree_leaves(known) if isinstance(each, Tensor))
+    size = sum(each.nbytes for each in tensors_in(known))
     return vars(Lazy(value=known if size <= SMALL_BYTES else None))
 
 

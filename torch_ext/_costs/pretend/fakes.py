@@ -12,6 +12,8 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
+from torch_ext._compat.tensors import tensors_in
+
 __all__ = ["FakeTensor"]
 
 DEVICE_OP = torch.ops.prim.device.default
@@ -88,6 +90,9 @@ class Effects:
     is_repeatable: bool = False
     """Whether the arguments and a seed decide the result, and running it again does no harm."""
     is_random: bool = False
+
+    def written_in(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        return [*tensors_in(*(args[at] if at < len(args) else kwargs.get(name) for at, name in self.written))]
 
 
 @functools.cache

@@ -126,12 +126,8 @@ def _exposed_to_writes(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     # Only ATen's schemas can be trusted, and NumPy and other libraries get their pointers through detach.
     if not isinstance(op, OpOverload) or op.namespace != "aten" or op is torch.ops.aten.detach.default:
         return tree_leaves((args, kwargs))
-    written = effects_of(op).written
-    return (
-        tree_leaves([args[at] if at < len(args) else kwargs.get(name) for at, name in written])
-        if written
-        else []
-    )
+    effects = effects_of(op)
+    return effects.written_in(args, kwargs) if effects.written else []
 
 
 def _storage_of(value: Any) -> int | None:

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_ext._compat.dispatch import tree_leaves
-from torch_ext._compat.tensors import has_values
+from torch_ext._compat.tensors import has_values, tensors_in
 from torch_ext._graphs.calls.callers import frames, object_collective
 
 _MODULES = {"torch.distributed.device_mesh", "torch.distributed._mesh_layout"}
@@ -26,7 +25,7 @@ _CPU = torch.device("cpu")
 
 def needs_values(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether torch is working out ranks or sizes for a meta or fake model, in tensors that it will read."""
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = list(tensors_in(args, kwargs))
     dtypes = [kwargs["dtype"]] if kwargs.get("dtype") else [tensor.dtype for tensor in tensors]
     is_integral = not any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
     if not is_integral or not all(map(has_values, tensors)):

@@ -16,6 +16,7 @@ from torch_ext._compat.dispatch import mode_stack, tree_leaves
 from torch_ext._compat.functional import FUNCTIONAL_OPS
 from torch_ext._compat.imports import when_imported
 from torch_ext._compat.modes import PretendingMode, is_faking, modes_lifted, modes_replaced
+from torch_ext._compat.tensors import tensors_in
 from torch_ext._graphs import adapters
 from torch_ext._graphs.calls.call import Call
 from torch_ext._graphs.calls.callers import refuse_object_collective
@@ -96,12 +97,8 @@ def _require_completeness(module: GraphModule, recorder: Recorder) -> None:
 
 def _forget_constants(tracer: Any, arguments: Any) -> None:
     """The tracer knows the value of a one-element torch.tensor(...), and works out what follows from it."""
-    slots = [
-        tracer.tensor_tracker.get(leaf) for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)
-    ]
-    if known := {
-        slot.constant.untyped_storage()._cdata for slot in slots if slot and slot.constant is not None
-    }:
+    slots = filter(None, map(tracer.tensor_tracker.get, tensors_in(arguments)))
+    if known := {slot.constant.untyped_storage()._cdata for slot in slots if slot.constant is not None}:
         for slot in tracer.tensor_tracker.values():
             if slot.constant is not None and slot.constant.untyped_storage()._cdata in known:
                 slot.constant = None

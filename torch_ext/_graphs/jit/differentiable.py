@@ -19,13 +19,13 @@ from torch_ext._compat.dispatch import (
     schema_of,
     short_name,
     tracer_paused,
-    tree_leaves,
     tree_map_only,
 )
 from torch_ext._compat.functional import FUNCTIONAL_OPS
 from torch_ext._compat.groups import default_group, group_named
 from torch_ext._compat.imports import when_imported
 from torch_ext._compat.patch import Patch
+from torch_ext._compat.tensors import tensors_in
 from torch_ext._graphs.calls.call import factor_as_tensor
 from torch_ext._graphs.jit import graph, kernels
 from torch_ext._graphs.jit.callers import is_counting
@@ -75,24 +75,20 @@ def _trace(name: str, args: Sequence[Any], written: list[Tensor], collective: Ca
         hide_writes(function, written)
         return _of_unknown_origin(kernels.run_untraced(collective), args)
     if is_counting():
-        graph.keep_alive(_tensors_in(args))
+        graph.keep_alive(tensors_in(args))
         return _of_unknown_origin(kernels.run_untraced(collective), args)
     tensors, group, arguments = _encode(args)
     group_value = kernels.record_group(group)
     record_writes(written, overwritten=False)
     outputs = graph.record("differentiable", name, graph.tensor_list(tensors), group_value, arguments)
     result = kernels.run_untraced(collective)
-    graph.bind_list(_tensors_in(result), outputs)
+    graph.bind_list(list(tensors_in(result)), outputs)
     return result
 
 
-def _tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
 def _of_unknown_origin(result: Any, args: Sequence[Any]) -> Any:
-    given = {id(tensor) for tensor in _tensors_in(args)}
-    for tensor in _tensors_in(result):
+    given = {id(tensor) for tensor in tensors_in(args)}
+    for tensor in tensors_in(result):
         if id(tensor) not in given:
             graph.bind_unknown(tensor)
     return result
@@ -109,7 +105,7 @@ def _trace_functional(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     if isinstance(group, torch.ScriptObject):
         group = dist.ProcessGroup.unbox(group)
     named["group_name"] = _GroupName(group_named(group) if isinstance(group, str) else group)
-    written = _tensors_in(named.get("out", args[0] if short_name(op).endswith("_") else []))
+    written = list(tensors_in(named.get("out", args[0] if short_name(op).endswith("_") else [])))
     return _trace(op.name(), list(named.values()), written, lambda: op(*args, **kwargs))
 
 
@@ -140,7 +136,7 @@ def _chunk_cat(original: Callable[..., Tensor], gathered: Tensor, group_size: in
 def _apply_nn_function(apply: Callable[..., Any], name: str, written_index: int | None, *args: Any) -> Any:
     if not torch.jit.is_tracing():
         return apply(*args)
-    written = [] if written_index is None else _tensors_in(args[written_index])
+    written = [] if written_index is None else list(tensors_in(args[written_index]))
     # Split sizes computed from shapes are tensors while tracing.
     plain = [
         tree_map_only(Tensor, int, arg)

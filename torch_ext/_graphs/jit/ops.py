@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torch_ext._compat import functional
-from torch_ext._compat.dispatch import schema_of
+from torch_ext._compat.dispatch import lookup_op, schema_of
 from torch_ext._compat.groups import group_named
 from torch_ext._graphs.calls import groups
 from torch_ext._graphs.calls.batches import end_batch, start_batch
@@ -68,8 +68,7 @@ def differentiable(name: str, tensors: list[Tensor], group: str, arguments: str)
             result = getattr(importlib.import_module(NN_FUNCTIONAL), NN_FUNCTIONS[name][0]).apply(*args)
         else:
             importlib.import_module(functional.MODULE)  # It registers the gradients.
-            namespace, op_name = name.split("::")
-            op = getattr(getattr(torch.ops, namespace), op_name).default
+            op = lookup_op(name)
             keywords = [argument.name for argument in schema_of(op).arguments]
             result = op(**dict(zip(keywords, args, strict=True)))
     return [result] if isinstance(result, Tensor) else list(result)

@@ -12,7 +12,14 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch.library import Library
 
-from torch_ext._compat.dispatch import OpOverload, schema_of, short_name, tree_leaves, tree_map_only
+from torch_ext._compat.dispatch import (
+    OpOverload,
+    lookup_op,
+    schema_of,
+    short_name,
+    tree_map_only,
+)
+from torch_ext._compat.tensors import tensors_in
 from torch_ext._costs.plan import patching
 from torch_ext._costs.plan.gpu.device import is_on_gpu
 
@@ -64,7 +71,7 @@ def _run(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
             return op(**named)
         dtype = lower if name in LOWER_PRECISION else torch.float32
         if name in WIDEST:
-            tensors = (each for each in tree_leaves(args) if isinstance(each, Tensor) and _is_eligible(each))
+            tensors = filter(_is_eligible, tensors_in(args))
             dtype = torch.float32 if any(each.dtype == torch.float32 for each in tensors) else lower
         args, kwargs = tree_map_only(Tensor, functools.partial(_cast, dtype), (args, kwargs))
         return op(*args, **kwargs)
@@ -77,11 +84,8 @@ def _clear_cache(original: Callable) -> None:
 
 def install(library: Library) -> None:
     for name in torch._C._dispatch_get_registrations_for_dispatch_key(_KEY.name):
-        namespace, _, rest = name.partition("::")
-        packet, _, overload = rest.partition(".")
-        if namespace == "aten" and name != _REFUSED:
-            op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            library.impl(op, functools.partial(_run, op), _KEY.name, allow_override=True)
+        if name.startswith("aten::") and name != _REFUSED:
+            library.impl(name, functools.partial(_run, lookup_op(name)), _KEY.name, allow_override=True)
     patching.wrap({(torch, "clear_autocast_cache"): _clear_cache})
 
 
