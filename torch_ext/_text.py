@@ -2,8 +2,19 @@
 
 import itertools
 from collections.abc import Container, Iterable, Sequence
+from typing import TypeVar
 
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 _MOST_RUNS = 8
+
+
+def grouped(pairs: Iterable[tuple[_Key, _Value]]) -> dict[_Key, list[_Value]]:
+    """The values by their key, in order, as for ranks that share a row."""
+    groups: dict[_Key, list[_Value]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups
 
 
 def printable(text: str) -> str:

@@ -7,7 +7,6 @@ import platform
 import socket
 import sys
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -27,7 +26,7 @@ from torch_ext._backend.network import ucx
 from torch_ext._backend.register import register
 from torch_ext._backend.settings import Settings
 from torch_ext._compat import patch_table
-from torch_ext._text import spell
+from torch_ext._text import grouped, spell
 
 T = TypeVar("T")
 
@@ -205,10 +204,7 @@ def _from_all_ranks(value: T) -> list[T]:
 
 
 def _ranks_by(values: Sequence[T]) -> dict[T, list[int]]:
-    ranks = defaultdict(list)
-    for rank, value in enumerate(values):
-        ranks[value].append(rank)
-    return ranks
+    return grouped((value, rank) for rank, value in enumerate(values))
 
 
 def _describe_job(peers: Sequence[_RankInfo], info: GroupInfo) -> None:

@@ -21,7 +21,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_ext._text import spell
+from torch_ext._text import grouped, spell
 
 _SECONDS_BETWEEN_CHECKS = 0.2
 _SECONDS_TO_LEARN_OF_A_DEATH = 1.5
@@ -81,10 +81,7 @@ class BootstrapChannel(contextlib.ExitStack):
 
     def raise_any(self, errors: Mapping[int, str], cause: Exception | None = None) -> None:
         """Ends the set-up if any rank has an error. All ranks must pass the same `errors`."""
-        ranks_by_error: dict[str, list[int]] = {}
-        for rank, error in errors.items():
-            ranks_by_error.setdefault(error, []).append(rank)
-        if ranks_by_error:
+        if ranks_by_error := grouped((error, rank) for rank, error in errors.items()):
             self.finish()
             reasons = "; ".join(f"{self._spell(ranks)}: {error}" for error, ranks in ranks_by_error.items())
             raise self._error(reasons) from cause

@@ -13,7 +13,7 @@ from torch_ext._cli.status.examine import examine
 from torch_ext._cli.status.finder import Finder, NoJob
 from torch_ext._cli.status.model import FORMAT_VERSION
 from torch_ext._cli.status.text import describe
-from torch_ext._text import printable, spell
+from torch_ext._text import grouped, printable, spell
 
 SUMMARY = "show what a stuck or slow job is waiting for"
 
@@ -70,7 +70,5 @@ def _pid(typed: str) -> int:
 
 def _gathered(problems: dict[int, str]) -> list[str]:
     """One line for the processes that have the same problem."""
-    pids_with: dict[str, list[int]] = {}
-    for pid, problem in problems.items():
-        pids_with.setdefault(problem, []).append(pid)
+    pids_with = grouped((problem, pid) for pid, problem in problems.items())
     return [f"cannot look into {spell(pids, 'pid')}: {problem}" for problem, pids in pids_with.items()]

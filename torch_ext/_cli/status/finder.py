@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch_ext._backend.segment import Notice, Seat, Unreadable, links_of, notice_in, open_segment, seats_in
 from torch_ext._cli.status import processes
+from torch_ext._text import grouped
 
 
 class NoJob(Exception):
@@ -110,9 +111,7 @@ class Finder(contextlib.ExitStack):
         for seat in seats:
             if seat.pid is not None:
                 merged_into[root((seat.identity.process, seat.identity.job))] = root(seat.identity.group)
-        by_job: dict[object, list[Seat | Notice]] = {}
-        for seat in seats:
-            by_job.setdefault(root(seat.identity.group), []).append(seat)
+        by_job = grouped((root(seat.identity.group), seat) for seat in seats)
         return [
             self._job_from(members)
             for members in by_job.values()

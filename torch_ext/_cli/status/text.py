@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from torch_ext._cli.status.model import Frame, JobStatus, Rank, Wait
-from torch_ext._text import format_size, printable, spell
+from torch_ext._text import format_size, grouped, printable, spell
 
 _FRAMES_OF_BYSTANDERS = 4
 _MOST_PIDS = 8
@@ -136,9 +136,7 @@ class _Description:
     def _with_hosts(self, ranks: Sequence[int]) -> str:
         if not self._spans_hosts:
             return spell(ranks)
-        by_host: dict[str | None, list[int]] = {}
-        for rank in ranks:
-            by_host.setdefault(self._host_of.get(rank), []).append(rank)
+        by_host = grouped((self._host_of.get(rank), rank) for rank in ranks)
         return " and ".join(
             spell(members) + (f" on host {host}" if host else "") for host, members in by_host.items()
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch_ext._costs.analyze.statistics import owners
 from torch_ext._costs.pretend.collective import Collective
-from torch_ext._text import cell, format_count, format_size, spell_briefly, table, tally
+from torch_ext._text import cell, format_count, format_size, grouped, spell_briefly, table, tally
 
 _SCREEN_ROWS = 40
 _HEADER = ("module", "FLOPs", "collectives", "input", "output", "ring sends", "reduce FLOPs")
@@ -56,14 +56,11 @@ def module_table(flops_by_module: dict[str, int], calls: list[Collective], depth
 
 def _tree(flops_by_module: dict[str, int], calls: list[Collective]) -> dict[str, _Module]:
     """The model, and the modules that cost anything."""
-    calls_of = defaultdict(list)
-    for call in calls:
-        for owner in owners(call.module or ""):
-            calls_of[owner].append(call)
+    calls_of = grouped((owner, call) for call in calls for owner in owners(call.module or ""))
     modules = {
-        name: _Module(name, flops, calls_of[name])
+        name: _Module(name, flops, calls_of.get(name, []))
         for name, flops in flops_by_module.items()
-        if flops or calls_of[name] or not name
+        if flops or name in calls_of or not name
     }
     for name, module in modules.items():
         if name:

@@ -13,7 +13,7 @@ from torch_ext._costs.flops.analysis import (
     FlopCountAnalysis,
     log_unsupported,
 )
-from torch_ext._text import cell
+from torch_ext._text import cell, grouped
 
 _Cells = dict[str, str]
 """By column. A module's cell may be empty, which is not the same as having none."""
@@ -136,10 +136,7 @@ def _shapes(model: nn.Module) -> dict[str, str]:
 
 
 def _children(names: Iterable[str]) -> defaultdict[str, list[str]]:
-    children = defaultdict(list)
-    for name in filter(None, names):
-        children[name.rpartition(".")[0]].append(name)
-    return children
+    return defaultdict(list, grouped((name.rpartition(".")[0], name) for name in names if name))
 
 
 def _agree(row: _Cells, other: _Cells) -> bool:

@@ -8,7 +8,7 @@ from torch_ext._costs.analyze.report import heavy_ops_notice
 from torch_ext._costs.plan.figures import Figures, PlannedCollective, RankPlan
 from torch_ext._costs.plan.memory import KINDS
 from torch_ext._costs.plan.scopes import PHASES
-from torch_ext._text import cell, format_count, format_size, printable, spell_briefly, table
+from torch_ext._text import cell, format_count, format_size, grouped, printable, spell_briefly, table
 
 _MOST_COLUMNS, _MOST_ROWS, _MOST_MODULES, _MOST_PROBLEMS = 4, 16, 8, 5
 Columns = dict[str, RankPlan]
@@ -82,10 +82,7 @@ def _flops(columns: Columns) -> list[str]:
 
 
 def _traffic(rank: RankPlan) -> dict[tuple[str, int, str], list[PlannedCollective]]:
-    calls = defaultdict(list)
-    for call in rank.collectives:
-        calls[call.group_name, len(call.group), call.kind].append(call)
-    return calls
+    return grouped(((call.group_name, len(call.group), call.kind), call) for call in rank.collectives)
 
 
 def _sums(calls: list[PlannedCollective]) -> tuple[int, int, int]:
@@ -96,16 +93,15 @@ def _sums(calls: list[PlannedCollective]) -> tuple[int, int, int]:
 def _traffic_table(columns: Columns) -> list[str]:
     rows: list[tuple[str, ...]] = []
     for title, rank in columns.items():
-        for (name, size, kind), calls in sorted(_traffic(rank).items(), key=lambda row: -_sums(row[1])[1])[
-            :_MOST_ROWS
-        ]:
+        traffic = sorted(_traffic(rank).items(), key=lambda row: -_sums(row[1])[1])
+        for (name, size, kind), calls in traffic[:_MOST_ROWS]:
             count, data, sent = _sums(calls)
             rows.append(
                 (title, cell(name), str(size), kind, str(count), format_size(data), format_size(sent))
             )
             title = ""
-        if len(_traffic(rank)) > _MOST_ROWS:
-            rows.append(("", f"{len(_traffic(rank)) - _MOST_ROWS} smaller rows", *[""] * 5))
+        if len(traffic) > _MOST_ROWS:
+            rows.append(("", f"{len(traffic) - _MOST_ROWS} smaller rows", *[""] * 5))
     header = ("traffic of", "group", "size", "kind", "calls", "data", "ring sends")
     return table(header, rows, ["traffic of", "group", "kind"]) if rows else []
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch_ext._costs.plan.events import Group, Posted
 from torch_ext._costs.plan.play import Play
 from torch_ext._costs.plan.signatures import agree, count_for, misfit
-from torch_ext._text import spell_briefly
+from torch_ext._text import grouped, spell_briefly
 
 _MOST_ROWS = 10
 
@@ -37,10 +37,7 @@ def problems_of(play: Play, finished: Set[int]) -> list[Problem]:
         headline = "ranks make different groups at once, but every rank must make every group, in one order"
         problems.append(_problem("mismatch", headline, calls))
 
-    channels: dict[object, list[Posted]] = defaultdict(list)
-    for call in play.open:
-        if call.group not in explained:
-            channels[_channel(call)].append(call)
+    channels = grouped((_channel(call), call) for call in play.open if call.group not in explained)
     unexplained = set()
     for calls in channels.values():
         diagnose = _of_messages if calls[0].is_message else _of_collective
@@ -53,9 +50,7 @@ def problems_of(play: Play, finished: Set[int]) -> list[Problem]:
 
 def _name_clashes(play: Play) -> Iterator[list[Group]]:
     """torch numbers groups as it makes them, and their members find each other by that number."""
-    named = defaultdict(list)
-    for group in play.matcher.groups.values():
-        named[group.name].append(group)
+    named = grouped((group.name, group) for group in play.matcher.groups.values())
     return (groups for groups in named.values() if len(groups) > 1)
 
 
@@ -94,9 +89,7 @@ def _uneven_lines(play: Play, group: Group, finished: Set[int]) -> Iterator[str]
     if len({sum(count[rank] for count in counts.values()) for rank in ranks}) == 1:
         return
     for line, count in counts.items():
-        by_count = defaultdict(list)
-        for rank in ranks:
-            by_count[count[rank]].append(rank)
+        by_count = grouped((count[rank], rank) for rank in ranks)
         if len(by_count) > 1:
             yield f"calls at {line}: " + "; ".join(
                 f"{n} by {spell_briefly(each)}" for n, each in by_count.items()
