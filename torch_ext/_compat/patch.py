@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+Hooks = dict[tuple[Any, str], Callable[..., Any]]
+"""By owner and name, as `Patch.wrapping` takes them."""
+
 _INHERITED = object()
 _lock = threading.RLock()
 in_force: list[Patch] = []
@@ -75,6 +78,10 @@ class Patch:
 
     def __exit__(self, *exception: object) -> None:
         self.undo()
+
+
+def patches_for(hooks: Hooks, gate: Callable[[], Any]) -> list[Patch]:
+    return [Patch.wrapping(owner, name, hook, gate) for (owner, name), hook in hooks.items()]
 
 
 @contextmanager

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp._fully_shard import _fsdp_common
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torch_ext._compat.dispatch import tree_leaves
 from torch_ext._compat.imports import when_imported
 from torch_ext._compat.modes import modes_replaced
+from torch_ext._compat.patch import Hooks
 from torch_ext._costs.plan import patching, sequences, training
 from torch_ext._costs.plan.events import Compute, Signature
 from torch_ext._costs.plan.rank import Rank
@@ -132,25 +134,25 @@ def _record_event(timeline: Any, stream: Any) -> Any:
     return timeline.record(torch.cpu.Event(), stream)
 
 
-_HOOKS: patching.Hooks = {
+_HOOKS: Hooks = {
     (nn.Module, "__init__"): _note_module,
     (nn.Module, "__setstate__"): _note_module,
-    training.MODULE_CALL: _call_module,
+    (nn.Module, "_call_impl"): _call_module,
     (torch.UntypedStorage, "resize_"): _resize,
     (Optimizer, "__init__"): _note_optimizer,
     (dist.Work, "wait"): _wait,
     (dist.Work, "is_completed"): _wait,  # The caller goes on to use the result.
     (dist.Work, "get_future"): _get_future,
     (dist.Work, "result"): _result,
-    training.SOURCE_RANK: _source_rank,
-    training.DDP_SHAPE_CHECK: _compare_shapes,
-    training.DDP_BUCKET_ORDER: _order_buckets,
+    (dist.Work, "_source_rank"): _source_rank,
+    (dist, "_verify_params_across_processes"): _compare_shapes,
+    (dist.Reducer, "_rebuild_buckets"): _order_buckets,
     (nn.TransformerEncoder, "forward"): _encode,
-    training.FSDP_CHUNKS: lambda rank, original, *args, **kwargs: _Chunks(*args, **kwargs),
-    training.NESTING_CHECK: lambda *_: False,
+    (_fsdp_common, "_chunk_with_empty"): lambda rank, original, *args, **kwargs: _Chunks(*args, **kwargs),
+    (torch, "_nested_tensor_from_mask_left_aligned"): lambda *_: False,
     (torch.export, "export"): _export,
     # It draws again until all values are in range.
-    training.TRUNCATED_NORMAL: lambda rank, original, tensor, *_, **__: nn.init.normal_(tensor),
+    (nn.init, "_no_grad_trunc_normal_"): lambda rank, original, tensor, *_, **__: nn.init.normal_(tensor),
     (torch.cpu.Stream, "record_event"): _on_streams(_record_event),
     (torch.cpu.Stream, "wait_event"): _on_streams(lambda log, own, event: log.wait_for(event, own)),
     (torch.cpu.Stream, "wait_stream"): _on_streams(

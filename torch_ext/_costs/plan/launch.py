@@ -11,7 +11,6 @@ from torch.distributed import distributed_c10d as c10d
 from torch_ext._costs.plan import patching
 from torch_ext._costs.plan.rank import Rank
 from torch_ext._costs.plan.source_lines import current_line
-from torch_ext._costs.pretend import tables
 
 DIFFER_BY_RANK = ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "ROLE_RANK")
 
@@ -91,7 +90,7 @@ def _refuse_to_spawn(*args: Any, **kwargs: Any) -> NoReturn:
 
 def take_over_default_group() -> None:
     """Inside the rank's world, whose own patch of the group maker this goes on top of."""
-    patching.wrap({tables.GROUP_MAKER: _make_group}, lambda: Rank.current)
+    patching.wrap({(c10d, "_new_process_group_helper"): _make_group}, lambda: Rank.current)
 
 
 def install() -> None:

@@ -5,10 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch_ext._compat.patch import Patch
-
-Hooks = dict[tuple[Any, str], Callable[..., Any]]
-"""By owner and name. Each gets the function that it replaces, and then the arguments."""
+from torch_ext._compat.patch import Hooks, Patch
 
 _HAVE_NO_ALIASES = ("posix", "_io", "sympy", "mpmath", "networkx")
 _replaced: dict[int, tuple[Any, Any]] = {}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_ext._compat.dispatch import outside_all_modes
+from torch_ext._compat.patch import Hooks
 from torch_ext._compat.tensors import is_wrapper
 from torch_ext._costs.plan import patching
 from torch_ext._costs.plan.gpu import device
@@ -136,21 +137,18 @@ def _data_pointer(rank: Rank, original: Callable, tensor: Tensor) -> int:
 
 
 def install() -> None:
-    hooks: dict[str, Callable[..., Any]] = {
-        "item": _numbers("item"),
-        "tolist": _numbers("tolist"),
-        "numpy": _numpy,
-        "__float__": _float,
-        "__int__": _int,
-        "__format__": _format,
-        "__reduce_ex__": _pickle,
+    hooks: Hooks = {
+        (Tensor, "item"): _numbers("item"),
+        (Tensor, "tolist"): _numbers("tolist"),
+        (Tensor, "numpy"): _numpy,
+        (Tensor, "__float__"): _float,
+        (Tensor, "__int__"): _int,
+        (Tensor, "__format__"): _format,
+        (Tensor, "__reduce_ex__"): _pickle,
+        (FakeTensor, "tolist"): _numbers("tolist"),
+        (FakeTensor, "__repr__"): _repr,
+        (FakeTensor, "data_ptr"): _data_pointer,
+        (torch.UntypedStorage, "data_ptr"): _address,
     }
-    patching.wrap({(Tensor, name): hook for name, hook in hooks.items()}, active_rank)
-    fakes: dict[str, Callable[..., Any]] = {
-        "tolist": hooks["tolist"],
-        "__repr__": _repr,
-        "data_ptr": _data_pointer,
-    }
-    patching.wrap({(FakeTensor, name): hook for name, hook in fakes.items()}, active_rank)
-    patching.wrap({(torch.UntypedStorage, "data_ptr"): _address}, active_rank)
+    patching.wrap(hooks, active_rank)
     torch.serialization.add_safe_globals([restore])

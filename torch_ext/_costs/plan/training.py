@@ -5,18 +5,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp._fully_shard import _fsdp_common
-
-# Each is an owner and a name, to patch.
-MODULE_CALL = (nn.Module, "_call_impl")
-SOURCE_RANK = (dist.Work, "_source_rank")
-DDP_SHAPE_CHECK = (dist, "_verify_params_across_processes")
-DDP_BUCKET_ORDER = (dist.Reducer, "_rebuild_buckets")
-FSDP_CHUNKS = (_fsdp_common, "_chunk_with_empty")
-NESTING_CHECK = (torch, "_nested_tensor_from_mask_left_aligned")
-TRUNCATED_NORMAL = (nn.init, "_no_grad_trunc_normal_")
 
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 

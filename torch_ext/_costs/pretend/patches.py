@@ -2,49 +2,36 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 
-from torch_ext._compat.patch import Patch, applied
-from torch_ext._costs.pretend.snapshot import Hooks, Snapshot
+from torch_ext._compat.patch import Patch, applied, patches_for
+from torch_ext._costs.pretend.snapshot import Snapshot, current_snapshot
 from torch_ext._graphs.calls.local import active_mode, is_answering_locally
 from torch_ext._graphs.jit.kernels import COALESCING_PATCHES
 
 _lock = threading.Lock()
 
 
-def _current_snapshot() -> Snapshot | None:
-    return getattr(active_mode(), "snapshot", None)
-
-
-def _is_alone() -> bool:
+def _snapshot_if_alone() -> Snapshot | None:
     """A rank of a plan is not: it owns its wrappers, and has pretend peers to answer them."""
-    return not getattr(active_mode(), "has_peers", False)
-
-
-def _hook(owner: Any, name: str, hook: Callable[..., Any], applies: Callable[[], bool]) -> Patch:
-    return Patch.wrapping(owner, name, hook, lambda: _current_snapshot() if applies() else None)
+    return None if getattr(active_mode(), "has_peers", False) else current_snapshot()
 
 
 @functools.cache
 def _patches() -> list[Patch]:
     from torch_ext._costs.pretend.wrappers import compiler, ddp, fsdp1, fsdp2, objects, pipelining
 
-    stance = compiler.EagerStance(lambda: _current_snapshot() is not None, lambda: patches[0].original)
-    patches: list[Patch] = [Patch(*compiler.STANCE, stance), *COALESCING_PATCHES]
-    tables: list[tuple[Hooks, Callable[[], bool]]] = [(compiler.HOOKS, lambda: True)]
-    for module in (ddp, fsdp1, fsdp2, objects, pipelining):
-        tables += [
-            (module.HOOKS, _is_alone),
-            (module.PRETENCES, lambda: _is_alone() and is_answering_locally()),
-        ]
-    for hooks, applies in tables:
-        for owner, by_name in hooks.items():
-            patches += [_hook(owner, name, hook, applies) for name, hook in by_name.items()]
-    return patches
+    pretences = fsdp2.PRETENCES | objects.PRETENCES | pipelining.PRETENCES
+    return [
+        compiler.STANCE,
+        *COALESCING_PATCHES,
+        *patches_for(compiler.HOOKS, current_snapshot),
+        *patches_for(ddp.HOOKS | fsdp1.HOOKS | fsdp2.HOOKS | pipelining.HOOKS, _snapshot_if_alone),
+        *patches_for(pretences, lambda: _snapshot_if_alone() if is_answering_locally() else None),
+    ]
 
 
 @contextmanager

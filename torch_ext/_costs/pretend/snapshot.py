@@ -1,17 +1,14 @@
 """Remembers parts of an object, to put them back when a dry run ends."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_ext._compat.copies import keep_items
 from torch_ext._compat.modes import modes_replaced
-
-Hooks = dict[Any, dict[str, Callable[..., Any]]]
-"""By owner and name. Each replaces that function, and gets the snapshot, the function and its arguments."""
+from torch_ext._graphs.calls.local import active_mode
 
 _ABSENT = object()
 
@@ -50,6 +47,10 @@ class Snapshot(ExitStack):
                 contents = torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
             self.callback(_restore_contents, storage, contents)
         self.callback(storage.resize_, storage.nbytes())
+
+
+def current_snapshot() -> Snapshot | None:
+    return getattr(active_mode(), "snapshot", None)
 
 
 def _restore_attribute(owner: object, name: str, value: object) -> None:

@@ -8,17 +8,6 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as bindings
 from torch.distributed import distributed_c10d as c10d
 
-# Each is an owner and a name, to patch.
-TABLE = (c10d, "_world")
-GROUP_MAKER = (c10d, "_new_process_group_helper")
-# What destroy_process_group and _abort_process_group do beyond the table.
-GROUP_ENDERS = (
-    (dist.ProcessGroup, "shutdown"),
-    (dist.ProcessGroup, "abort"),
-    (c10d, "_unregister_process_group"),
-    (c10d, "_unregister_all_process_groups"),
-)
-
 
 def copy_table() -> Any:
     table = type("Table", (), {"pg_config_info": c10d._World.pg_config_info})()

@@ -1,5 +1,6 @@
 """The job that torch.distributed shows to a thread in a dry run. Other threads keep the real one."""
 
+import functools
 import importlib
 import itertools
 import threading
@@ -9,10 +10,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 from torch_ext._compat.modes import is_capturing
-from torch_ext._compat.patch import Patch, applied
-from torch_ext._costs.pretend import tables as worlds
+from torch_ext._compat.patch import Hooks, Patch, applied, patches_for
+from torch_ext._costs.pretend import tables
 from torch_ext._graphs.calls.groups import is_default
 from torch_ext._graphs.calls.local import active_mode
 from torch_ext._graphs.jit.nn_functional import NN_FUNCTIONAL
@@ -51,7 +53,7 @@ class World:
         self._backend = dist.get_backend() if outer else "myext" if on_new_group else "fake"
         self._names: list[str] = []
         self._members: dict[dist.ProcessGroup, tuple[int, ...]] = {}
-        self.table: Any = worlds.empty_table() if on_new_group else worlds.copy_table()
+        self.table: Any = tables.empty_table() if on_new_group else tables.copy_table()
 
     @contextmanager
     def entered(self) -> Iterator["World"]:
@@ -79,7 +81,7 @@ class World:
         self, size: int, rank: int, backend: str, description: str | None, tag: str | None = None
     ) -> dist.ProcessGroup:
         name = f"dry_run_{next(_serial)}"
-        group, store = worlds.register_fake_group(name, size, rank, description or "undefined")
+        group, store = tables.register_fake_group(name, size, rank, description or "undefined")
         self._names.append(name)
 
         tag = f"user:{tag}" if tag else f"ptd:{name}"
@@ -93,7 +95,7 @@ class World:
 
     def _forget_groups(self) -> None:
         for name in self._names:
-            worlds.unregister_group(name)
+            tables.unregister_group(name)
 
     def members(self, group: dist.ProcessGroup) -> tuple[int, ...]:
         """The global ranks in `group`. A default group from outside stands for this world's."""
@@ -152,14 +154,12 @@ def _make_group(
     return group, world.table.pg_map[group][1]
 
 
-def _group_method_patch(name: str, pretend: Callable[[World, dist.ProcessGroup], int]) -> Patch:
+def _size_or_rank(world: World, original: Any, group: dist.ProcessGroup, *, wants_size: bool) -> int:
     """Makes the groups that a model already holds agree with the pretend world."""
-
-    def method(world: World, original: Any, group: dist.ProcessGroup) -> int:
-        is_member = is_default(group) or world.rank in world.table.pg_group_ranks.get(group, ())
-        return pretend(world, group) if is_member else original(group)
-
-    return Patch.wrapping(dist.ProcessGroup, name, method, current_world)
+    if not is_default(group) and world.rank not in world.table.pg_group_ranks.get(group, ()):
+        return original(group)
+    members = world.members(group)
+    return len(members) if wants_size else members.index(world.rank)
 
 
 def _supports_coalescing(backend: Any) -> bool:
@@ -171,13 +171,15 @@ def _supports_coalescing(backend: Any) -> bool:
 _coalescing_patch = Patch(
     torch._C._distributed_c10d.Backend, "supports_coalescing", property(_supports_coalescing)
 )
-_table_patch = Patch(*worlds.TABLE, _TableOfThread())
-_PATCHES = (
-    _table_patch,
-    _coalescing_patch,
-    Patch.wrapping(*worlds.GROUP_MAKER, _make_group, current_world),
-    # A world's table lists real groups too, which must outlive whatever is done to it.
-    *(Patch.wrapping(owner, name, lambda *_: None, current_world) for owner, name in worlds.GROUP_ENDERS),
-    _group_method_patch("size", lambda world, group: len(world.members(group))),
-    _group_method_patch("rank", lambda world, group: world.members(group).index(world.rank)),
-)
+_table_patch = Patch(c10d, "_world", _TableOfThread())
+_HOOKS: Hooks = {
+    (c10d, "_new_process_group_helper"): _make_group,
+    (dist.ProcessGroup, "size"): functools.partial(_size_or_rank, wants_size=True),
+    (dist.ProcessGroup, "rank"): functools.partial(_size_or_rank, wants_size=False),
+    # A world's table lists real groups too, which must outlive destroy_process_group and an abort.
+    (dist.ProcessGroup, "shutdown"): lambda *_: None,
+    (dist.ProcessGroup, "abort"): lambda *_: None,
+    (c10d, "_unregister_process_group"): lambda *_: None,
+    (c10d, "_unregister_all_process_groups"): lambda *_: None,
+}
+_PATCHES = (_table_patch, _coalescing_patch, *patches_for(_HOOKS, current_world))

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torch_ext._compat.dispatch import OpOverload, TorchDispatchMode, outside_all_modes, tree_map_only
-from torch_ext._compat.patch import Patch, applied
+from torch_ext._compat.patch import Hooks, applied, patches_for
 from torch_ext._graphs.calls.call import Call, op_result, read_call
 from torch_ext._graphs.calls.callers import refuse_object_collective
 from torch_ext._graphs.calls.forms import COLLECTIVE_NAME, FORM_OF_OP
@@ -70,11 +70,6 @@ def _read(method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Ca
     return call
 
 
-def _patch(owner: Any, name: str, capture: Callable[..., Any]) -> Patch:
-    """`capture` gets the recorder and the original, and then the arguments."""
-    return Patch.wrapping(owner, name, capture, _current_recorder)
-
-
 def _collective(recorder: Recorder, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return recorder.record(_read(method, args, kwargs))
 
@@ -97,20 +92,20 @@ def _pass_unknown_rank(
     return rank if isinstance(rank, UnknownRank) else function(group, rank, *rest, **named)
 
 
-_PATCHES = (
-    *(
-        _patch(dist.ProcessGroup, name, _collective)
-        for name in vars(dist.ProcessGroup)
-        if COLLECTIVE_NAME.fullmatch(name)
-    ),
-    _patch(dist.ProcessGroup, "_start_coalescing", lambda recorder, _, *args: recorder.start_batch(*args)),
-    _patch(dist.ProcessGroup, "_end_coalescing", lambda recorder, _, *args: recorder.end_batch(*args)),
-    *(_patch(dist.Work, name, _refuse_earlier_work) for name in ("wait", "get_future", "is_completed")),
-    _patch(dist.distributed_c10d, "_object_to_tensor", _refuse_objects),
+_HOOKS: Hooks = {
+    **{
+        (dist.ProcessGroup, name): _collective
+        for name in filter(COLLECTIVE_NAME.fullmatch, vars(dist.ProcessGroup))
+    },
+    (dist.ProcessGroup, "_start_coalescing"): lambda recorder, _, *args: recorder.start_batch(*args),
+    (dist.ProcessGroup, "_end_coalescing"): lambda recorder, _, *args: recorder.end_batch(*args),
+    **{(dist.Work, name): _refuse_earlier_work for name in ("wait", "get_future", "is_completed")},
+    (dist.distributed_c10d, "_object_to_tensor"): _refuse_objects,
     # dist.recv passes the sender's rank to these.
-    _patch(dist.distributed_c10d, "get_global_rank", _pass_unknown_rank),
-    _patch(dist.distributed_c10d, "_check_not_self_rank", _pass_unknown_rank),
-)
+    (dist.distributed_c10d, "get_global_rank"): _pass_unknown_rank,
+    (dist.distributed_c10d, "_check_not_self_rank"): _pass_unknown_rank,
+}
+_PATCHES = patches_for(_HOOKS, _current_recorder)
 
 
 def intercepting() -> AbstractContextManager:

@@ -14,6 +14,7 @@ from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
 from torch_ext._compat.dispatch import outside_all_modes
+from torch_ext._compat.patch import Hooks
 from torch_ext._costs.plan import patching
 from torch_ext._costs.plan.gpu.device import Current, cuda
 from torch_ext._costs.plan.memory import Memory
@@ -157,7 +158,7 @@ def install(count: int, total_bytes: int, memory: Callable[[], Memory]) -> None:
         "stream": torch.cpu.stream,
         "is_current_stream_capturing": _is_capturing,
     }
-    others: dict[tuple[Any, str], Callable[..., Any]] = {
+    others: Hooks = {
         **{(torch.cuda, name): index for name in ("_exchange_device", "_maybe_exchange_device")},
         **{(torch._C, f"_accelerator_{name}Device"): index for name in ("exchange", "maybeExchange")},
         **{(torch.cuda.profiler, name): _nothing for name in ("start", "stop")},

@@ -18,11 +18,11 @@ from torch.nn.attention import flex_attention
 
 from torch_ext._compat.dispatch import mode_stack
 from torch_ext._compat.modes import PretendingMode, is_capturing, modes_lifted, modes_replaced
+from torch_ext._compat.patch import Hooks, Patch
 from torch_ext._compat.tensors import has_values
 from torch_ext._costs.pretend.fakes import belongs_to_plan
-from torch_ext._costs.pretend.snapshot import Hooks, Snapshot
+from torch_ext._costs.pretend.snapshot import Snapshot, current_snapshot
 
-STANCE = (eval_frame, "_stance")
 _EAGER = eval_frame.DynamoStance("force_eager")
 _DENSE = torch._C.DispatchKey.CompositeExplicitAutograd
 # Each is one kernel in a real program, whatever Python stands in for it in eager.
@@ -36,15 +36,12 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-class EagerStance:
-    """Runs compiled functions eagerly where it `applies`. torch.compiler.set_stance would on every thread."""
-
-    def __init__(self, applies: Callable[[], bool], original: Callable[[], Any]) -> None:
-        self._applies, self._original = applies, original
+class _EagerStance:
+    """Runs compiled functions eagerly in a dry run. torch.compiler.set_stance would on every thread."""
 
     def __getattr__(self, name: str) -> Any:
-        is_eager = self._applies() and not _thread.may_compile and not torch.compiler.is_exporting()
-        return getattr(_EAGER if is_eager else self._original(), name)
+        is_eager = current_snapshot() is not None and not _thread.may_compile
+        return getattr(_EAGER if is_eager and not torch.compiler.is_exporting() else STANCE.original, name)
 
 
 @contextmanager
@@ -109,14 +106,13 @@ def _export(snapshot: Snapshot, original: Callable, *args: Any, **kwargs: Any) -
         return original(*args, **kwargs)
 
 
+STANCE = Patch(eval_frame, "_stance", _EagerStance())
 HOOKS: Hooks = {
-    _trace: {"_export": _export},
-    exported_program: {"_decompose_exported_program": _export},
-    CondOp: {"__call__": _cond},
-    HigherOrderOperator: {"dispatch": _dispatch},
-    flex_attention: {
-        "setup_compilation_env": _compiling_score_mod,
-        # It refuses meta tensors, and gradients on the CPU, for want of a fused kernel. None is needed here.
-        "_validate_device": lambda *_: None,
-    },
+    (_trace, "_export"): _export,
+    (exported_program, "_decompose_exported_program"): _export,
+    (CondOp, "__call__"): _cond,
+    (HigherOrderOperator, "dispatch"): _dispatch,
+    (flex_attention, "setup_compilation_env"): _compiling_score_mod,
+    # It refuses meta tensors, and gradients on the CPU, for want of a fused kernel. None is needed here.
+    (flex_attention, "_validate_device"): lambda *_: None,
 }

@@ -16,7 +16,8 @@ from torch.autograd import Variable
 from torch.distributed._composable.replicate import _ReplicateState
 from torch.nn.parallel import DistributedDataParallel
 
-from torch_ext._costs.pretend.snapshot import Hooks, Snapshot
+from torch_ext._compat.patch import Hooks
+from torch_ext._costs.pretend.snapshot import Snapshot
 
 _STEP_STATE = (
     "_has_rebuilt_buckets",
@@ -146,7 +147,6 @@ def _before_first_replicated_forward(snapshot: Snapshot, original: Callable, sta
 
 
 HOOKS: Hooks = {
-    DistributedDataParallel: {"_pre_forward": _before_forward},
-    _ReplicateState: {"lazy_init": _before_first_replicated_forward},
+    (DistributedDataParallel, "_pre_forward"): _before_forward,
+    (_ReplicateState, "lazy_init"): _before_first_replicated_forward,
 }
-PRETENCES: Hooks = {}

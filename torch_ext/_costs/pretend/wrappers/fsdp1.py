@@ -12,7 +12,8 @@ from torch.distributed.fsdp import (
     _unshard_param_utils,
 )
 
-from torch_ext._costs.pretend.snapshot import Hooks, Snapshot, require_same_size
+from torch_ext._compat.patch import Hooks
+from torch_ext._costs.pretend.snapshot import Snapshot, require_same_size
 
 _OF_STATE = ("training_state", "_is_root", "_post_backward_callback_queued", "_exec_order_data")
 _GATHERED = ("_full_param_padded", "_full_prec_full_param_padded", "_mp_shard")
@@ -76,7 +77,7 @@ def hidden_tensors(snapshot: Snapshot, module: Any) -> list[Tensor]:
 
 
 HOOKS: Hooks = {
-    _runtime_utils: {"_lazy_init": _before_use, "_register_post_backward_final_callback": _before_use},
-    _unshard_param_utils: {"_validate_unshard_params_args": _before_use},
+    (_runtime_utils, "_lazy_init"): _before_use,
+    (_runtime_utils, "_register_post_backward_final_callback"): _before_use,
+    (_unshard_param_utils, "_validate_unshard_params_args"): _before_use,
 }
-PRETENCES: Hooks = {}

@@ -16,7 +16,8 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-from torch_ext._costs.pretend.snapshot import Hooks, Snapshot, require_same_size
+from torch_ext._compat.patch import Hooks
+from torch_ext._costs.pretend.snapshot import Snapshot, require_same_size
 
 # Settings are left out, so that what the user sets inside a dry run stays set.
 _OF_STATE = ("_training_state", "_is_root", "_state_ctx", "_comm_ctx", "_device", "_device_handle")
@@ -160,18 +161,16 @@ def _record_stream(snapshot: Snapshot, original: Callable, gradient: torch.Tenso
 
 
 HOOKS: Hooks = {
-    FSDPState: {
-        "_root_pre_forward": _before_pass,
-        "_register_root_post_backward_final_callback": _before_pass,
-    },
-    FSDPParamGroup: {"lazy_init": _before_explicit_unshard},
+    (FSDPState, "_root_pre_forward"): _before_pass,
+    (FSDPState, "_register_root_post_backward_final_callback"): _before_pass,
+    (FSDPParamGroup, "lazy_init"): _before_explicit_unshard,
 }
 PRETENCES: Hooks = {
-    FSDPParamGroup: {"_validate_no_meta_params": lambda *_: None},
-    _fully_shard: {"_get_device_from_mesh": _device_of_mesh},
-    device_mesh: {"_get_device_handle": _device_handle},
-    _fsdp_collectives: {"_get_device_handle": _device_handle},
-    _fsdp_param_group: {"_get_device_handle": _device_handle},
+    (FSDPParamGroup, "_validate_no_meta_params"): lambda *_: None,
+    (_fully_shard, "_get_device_from_mesh"): _device_of_mesh,
+    (device_mesh, "_get_device_handle"): _device_handle,
+    (_fsdp_collectives, "_get_device_handle"): _device_handle,
+    (_fsdp_param_group, "_get_device_handle"): _device_handle,
 }
 if hasattr(_fsdp_collectives, "record_grad_output_stream"):
-    PRETENCES[_fsdp_collectives]["record_grad_output_stream"] = _record_stream
+    PRETENCES[_fsdp_collectives, "record_grad_output_stream"] = _record_stream

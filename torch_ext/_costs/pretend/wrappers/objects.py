@@ -6,7 +6,8 @@ from typing import Any
 from torch.distributed import distributed_c10d as c10d
 
 from torch_ext._compat.modes import unset_fake_temporarily
-from torch_ext._costs.pretend.snapshot import Hooks, Snapshot
+from torch_ext._compat.patch import Hooks
+from torch_ext._costs.pretend.snapshot import Snapshot
 
 
 def _pickle(snapshot: Snapshot, original: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -14,5 +15,4 @@ def _pickle(snapshot: Snapshot, original: Callable, *args: Any, **kwargs: Any) -
         return original(*args, **kwargs)
 
 
-HOOKS: Hooks = {}
-PRETENCES: Hooks = {c10d: {"_object_to_tensor": _pickle, "_tensor_to_object": _pickle}}
+PRETENCES: Hooks = {(c10d, "_object_to_tensor"): _pickle, (c10d, "_tensor_to_object"): _pickle}

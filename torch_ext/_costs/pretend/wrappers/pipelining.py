@@ -12,7 +12,8 @@ from torch.distributed.pipelining import PipelineStage, schedules, stage
 
 from torch_ext._backend.relabel import backend_renamed
 from torch_ext._compat.modes import unset_fake_temporarily
-from torch_ext._costs.pretend.snapshot import Hooks, Snapshot
+from torch_ext._compat.patch import Hooks
+from torch_ext._costs.pretend.snapshot import Snapshot
 
 
 def _before_step(snapshot: Snapshot, original: Callable, schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -101,21 +102,14 @@ def _fork_rng(snapshot: Snapshot, original: Callable, devices: Any = None, *args
 
 
 HOOKS: Hooks = {
-    schedules.PipelineScheduleSingle: {"step": _before_step},
-    schedules.PipelineScheduleMulti: {"step": _before_step},
+    (schedules.PipelineScheduleSingle, "step"): _before_step,
+    (schedules.PipelineScheduleMulti, "step"): _before_step,
 }
-_VOTE: dict[str, Callable[..., Any]] = (
-    {"_warmup_p2p": _vote_by_messages}
-    if hasattr(schedules._PipelineSchedule, "_warmup_p2p")
-    else {"_initialize_pipeline_distributed_state": _vote_by_all_reduce}  # From torch 2.15
-)
-PRETENCES: Hooks = (
-    {
-        schedules._PipelineSchedule: _VOTE,
-        PipelineStage: {"_recv_meta": _receive_shapes},
-        torch.random: {"fork_rng": _fork_rng},
-    }
-    if hasattr(PipelineStage, "_recv_meta")
+PRETENCES: Hooks = {(PipelineStage, "_recv_meta"): _receive_shapes, (torch.random, "fork_rng"): _fork_rng}
+if not hasattr(PipelineStage, "_recv_meta"):
     # torch 2.11 holds no vote, and sends no shapes to a stage that has them.
-    else {PipelineStage: {"_shape_inference": _infer_shapes}}
-)
+    PRETENCES = {(PipelineStage, "_shape_inference"): _infer_shapes}
+elif hasattr(schedules._PipelineSchedule, "_warmup_p2p"):
+    PRETENCES[schedules._PipelineSchedule, "_warmup_p2p"] = _vote_by_messages
+else:  # From torch 2.15
+    PRETENCES[schedules._PipelineSchedule, "_initialize_pipeline_distributed_state"] = _vote_by_all_reduce
