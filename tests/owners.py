@@ -30,7 +30,7 @@ OWNERS = {
         "torch.distributed.ProcessGroupGloo",
         "torch.distributed.ProcessGroupGloo._Options",
     ),
-    "_costs/plan/training.py": ("torch.autograd.graph.Node",),
+    "_costs/plan/scopes.py": ("torch.autograd.graph.Node",),
     "_costs/analyze/forward.py": _SCRIPT,
     "_costs/plan/data.py": ("torch.TypedStorage",),
     "_costs/plan/gpu/kernels.py": ("torch.ops.aten",),

@@ -34,7 +34,7 @@ def hook(owner: Any, name: str, function: Callable[..., Any]) -> Patch:
     return Patch.wrapping(owner, name, function)
 
 
-def attempt(tool: str, action: Callable[[], None]) -> bool:
+def attempt(tool: str, action: Callable[[], object]) -> bool:
     """Runs `action` once for each tool, and says whether it has succeeded."""
     with _lock:
         if tool not in _loaded:

@@ -36,24 +36,19 @@ def enable_tracing() -> None:
     tensor([4., 4.])
     """
     adapters.attempt("jit.ops", lambda: library.define_jit_ops(_JIT))
-    adapters.attempt("fx.ops", _define_fx_ops)
+    adapters.attempt("fx.ops", lambda: library.define_fx_ops(_FX))
     adapters.attempt("triggers", _set_triggers)
-
-
-def _define_fx_ops() -> None:
-    library.define_fx_ops(_FX)
-    library.keep_fx_ops_in_order(_FX)
 
 
 def _set_triggers() -> None:
     _on_first_use("torch.jit._trace", "_create_interpreter_name_lookup_fn", _adapt_tracer)
-    _on_first_use("torch.jit._trace", "ONNXTracedModule.__init__", _adapt_counters)
+    _on_first_use("torch.jit._trace", "ONNXTracedModule.__init__", lambda: adapters.load("jit.counted_state"))
     _on_first_use(_PROXY_TENSOR, "PythonKeyTracer.__init__", _adapt_make_fx)
     _on_first_use("torch._dynamo", "output_graph.OutputGraph.__init__", _adapt_dynamo)
     when_imported("torch.onnx._internal.exporter._core", lambda _: adapters.load("fx.onnx"))
 
 
-def _on_first_use(module: str, function: str, adapt: Callable[[], None]) -> None:
+def _on_first_use(module: str, function: str, adapt: Callable[[], object]) -> None:
     """Every use of the tool starts with that function of that module."""
     adapt_once = functools.partial(adapters.attempt, function, adapt)
 
@@ -71,10 +66,6 @@ def _adapt_tracer() -> None:
     if not adapters.load("jit.adapter"):
         for op in FORM_OF_OP:
             _C10D.impl(op, functools.partial(adapters.refuse, "jit.adapter"), "Tracer")
-
-
-def _adapt_counters() -> None:
-    adapters.load("jit.counted_state")
 
 
 def _adapt_make_fx() -> None:

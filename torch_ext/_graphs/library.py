@@ -74,9 +74,7 @@ def define_fx_ops(library: Library) -> None:
     name = library.define("write_(Tensor(a!) target, Tensor value) -> ()", tags=[torch.Tag.pt2_compliant_tag])
     library.impl(name, _imported_on_use("fx.ops:write_"), "CompositeImplicitAutograd")
 
-
-def keep_fx_ops_in_order(library: Library) -> None:
-    """The compilers then never drop, merge or repeat them."""
+    # Last, so that files still load if it is gone. The compilers never drop, merge or repeat ordered ops.
     from torch._library.effects import EffectType
 
     for schema in _FX_SCHEMAS:

@@ -6,10 +6,8 @@ from typing import Any
 
 from torch_ext._compat.modes import Mode
 from torch_ext._compat.tensors import is_wrapper
-from torch_ext._costs.counter import op_families
-from torch_ext._costs.counter import torch_ops as counting
+from torch_ext._costs.counter import op_families, torch_ops
 from torch_ext._costs.counter.formulas import PER_ELEMENT, PRODUCTS, OpCall
-from torch_ext._graphs.calls.callers import frames
 
 
 @dataclass(frozen=True)
@@ -42,9 +40,9 @@ class OpCounter(Mode):
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], operator: str = "") -> Any:
         result = op(*args, **kwargs)
-        is_free = counting.is_free(op) and not counting.registered_formula(op)
-        if not is_free and not counting.is_inferring_shapes(frames()):
-            self._record(counting.name_of(op), cost_of(op, args, kwargs, result, operator))
+        is_free = torch_ops.is_free(op) and not torch_ops.registered_formula(op)
+        if not is_free and not torch_ops.is_inferring_shapes():
+            self._record(torch_ops.name_of(op), cost_of(op, args, kwargs, result, operator))
         return result
 
 
@@ -57,18 +55,18 @@ def parts_of(op: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
 
     Autograd splits such an op before a mode sees it, but not under inference_mode.
     """
-    has_formula = counting.registered_formula(op) or counting.name_of(op) in _NEVER_SPLIT
-    return None if has_formula else counting.composite_kernel(op, args)
+    has_formula = torch_ops.registered_formula(op) or torch_ops.name_of(op) in _NEVER_SPLIT
+    return None if has_formula else torch_ops.composite_kernel(op, args)
 
 
 def cost_of(
     op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, operator: str = ""
 ) -> Cost | None:
     """`operator` is what the program called, if that is known: the op may be one of its parts."""
-    name, registered = counting.name_of(op), counting.registered_formula(op)
-    if (name in PRODUCTS or name in PER_ELEMENT) and not counting.is_right(registered, op, args):
+    name, registered = torch_ops.name_of(op), torch_ops.registered_formula(op)
+    if (name in PRODUCTS or name in PER_ELEMENT) and not torch_ops.is_right(registered, op, args):
         first = result[0] if isinstance(result, tuple) else result
-        call = OpCall(args, counting.arguments_by_name(op, args, kwargs), first, operator)
+        call = OpCall(args, torch_ops.arguments_by_name(op, args, kwargs), first, operator)
         counts = [table[name](call) if name in table else None for table in (PRODUCTS, PER_ELEMENT)]
         if counts != [None, None]:
             return Cost(*(2 * int(count or 0) for count in counts))

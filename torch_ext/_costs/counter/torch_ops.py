@@ -2,8 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
-from types import FrameType
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch.utils import flop_counter
 from torch_ext._compat.dispatch import keys_below_modes
 from torch_ext._compat.modes import is_capturing
 from torch_ext._costs.counter import op_families
+from torch_ext._graphs.calls.callers import frames
 
 # torch's formulas for these are right for plain dense operands. Those for attention are not: some take the
 # length for the heads up to torch 2.13, and all refuse keys that samples share.
@@ -93,6 +93,6 @@ def is_free(op: Any) -> bool:
     )
 
 
-def is_inferring_shapes(stack: Iterable[FrameType]) -> bool:
+def is_inferring_shapes() -> bool:
     """Whether torch runs the current op only to learn about it."""
-    return is_capturing() or any(frame.f_globals.get("__name__") == _SHAPE_INFERENCE for frame in stack)
+    return is_capturing() or any(frame.f_globals.get("__name__") == _SHAPE_INFERENCE for frame in frames())

@@ -22,7 +22,7 @@ from torch_ext._costs.plan.values import SMALL_BYTES, Lazy, Output, received
 from torch_ext._costs.plan.wire import Payload
 from torch_ext._costs.pretend.collective import measure
 from torch_ext._graphs.calls.call import Call
-from torch_ext._graphs.calls.callers import frames, object_collective
+from torch_ext._graphs.calls.callers import object_collective
 from torch_ext._graphs.calls.flows import Flow, flow_of
 from torch_ext._graphs.calls.groups import is_default
 from torch_ext._graphs.calls.work import finished_work
@@ -105,7 +105,7 @@ class Calls:
         if self._timeline.is_measuring:
             self._measure(posted, call, blocks)
         is_new_peer = posted.peer is not None and self._link.is_planned and group not in self._pipelines
-        if is_new_peer and is_pipelining(frames()):
+        if is_new_peer and is_pipelining():
             self._pipelines.add(group)
             self._link.ask("pipeline", group)
         self._post(posted)
@@ -156,7 +156,7 @@ class Calls:
         return self._link.ask("source", recv) if recv.peer is None else recv.group.members.index(recv.peer)
 
     def _measure(self, posted: Posted, call: Call, blocks: list[Block]) -> None:
-        sharded = fsdp_module(frames())
+        sharded = fsdp_module()
         module = self._scopes.module() if sharded is None else self._scopes.name_of(sharded)
         posted.cost = measure(call, posted.group.members, posted.index, module)
         phase = self._scopes.phase()

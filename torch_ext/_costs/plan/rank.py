@@ -14,7 +14,7 @@ from torch_ext._compat.dispatch import tree_map_only
 from torch_ext._compat.functional import FUNCTIONAL_OPS, WAIT_TENSOR, WRAP_TENSOR
 from torch_ext._compat.modes import EagerMode, is_faking, unset_fake_temporarily
 from torch_ext._compat.tensors import has_values, is_wrapper, tensors_in
-from torch_ext._costs.counter import torch_ops as counting
+from torch_ext._costs.counter import torch_ops
 from torch_ext._costs.counter.counter import cost_of, parts_of
 from torch_ext._costs.counter.op_families import may_be_heavy
 from torch_ext._costs.plan import sequences, training
@@ -31,8 +31,9 @@ from torch_ext._costs.pretend.fakes import DEVICE_OP, Effects, Fakes, FakeTensor
 from torch_ext._costs.pretend.snapshot import Snapshot
 from torch_ext._costs.pretend.world import World
 from torch_ext._graphs.calls.bookkeeping import needs_values, on_cpu
-from torch_ext._graphs.calls.call import FORM_OF_OP, op_result, read_call
-from torch_ext._graphs.calls.callers import frames, object_collective
+from torch_ext._graphs.calls.call import op_result, read_call
+from torch_ext._graphs.calls.callers import object_collective
+from torch_ext._graphs.calls.forms import FORM_OF_OP
 from torch_ext._graphs.calls.local import LocalAnswers
 
 _aten = torch.ops.aten
@@ -76,7 +77,7 @@ class Rank(EagerMode, LocalAnswers):
             return device.device_of(args[0])
         if any(map(is_wrapper, types)):
             return NotImplemented  # DTensor and its kin go first, and the ops on their shards come back here.
-        with self._lock, training.torch_functions_off():
+        with self._lock, torch._C.DisableTorchFunction():
             return self._dispatch(func, types, args, device.without_cuda(kwargs or {}))
 
     def _dispatch(self, func: Any, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -84,7 +85,7 @@ class Rank(EagerMode, LocalAnswers):
         if not types and func not in FORM_OF_OP and object_collective():
             with unset_fake_temporarily():
                 return func(*args, **on_cpu(kwargs))  # On pickles. There are a few of these for each peer.
-        if func.namespace == "profiler" or counting.is_inferring_shapes(frames()):
+        if func.namespace == "profiler" or torch_ops.is_inferring_shapes():
             return func(*args, **kwargs)
         if is_faking():  # The program has entered a FakeTensorMode of its own.
             with unset_fake_temporarily():
@@ -97,7 +98,7 @@ class Rank(EagerMode, LocalAnswers):
         if func is WAIT_TENSOR:
             self.calls.settle(filter(None, [self.memory.find(args[0])]))
             return args[0]
-        if func in FUNCTIONAL_OPS or counting.name_of(func) == WRAP_TENSOR:
+        if func in FUNCTIONAL_OPS or torch_ops.name_of(func) == WRAP_TENSOR:
             return self._run(func, types, args, kwargs)
         if is_real:
             return func(*args, **on_cpu(kwargs))
@@ -193,7 +194,7 @@ class Rank(EagerMode, LocalAnswers):
             if during.phase == "backward" and self.scopes.is_recomputing():
                 during.recomputed_flops += cost.products
             return
-        if cost is None and not counting.is_free(op) and may_be_heavy(name := counting.name_of(op)):
+        if cost is None and not torch_ops.is_free(op) and may_be_heavy(name := torch_ops.name_of(op)):
             self.unsupported_ops[name] += 1
         read = (value for key, value in [*enumerate(args), *kwargs.items()] if key not in effects.unread)
         for tensor in tensors_in(*read, result):

@@ -18,17 +18,7 @@ import torch
 from torch.library import Library
 
 from torch_ext._backend.build import loader
-from torch_ext._costs.plan import (
-    checkpoints,
-    data,
-    files,
-    hooks,
-    launch,
-    patching,
-    reading,
-    sequences,
-    training,
-)
+from torch_ext._costs.plan import checkpoints, data, files, hooks, launch, patching, reading, sequences
 from torch_ext._costs.plan.arguments import Arguments
 from torch_ext._costs.plan.gpu import autocast, device, kernels, runtime
 from torch_ext._costs.plan.guesses import Guess, ValueNeeded
@@ -106,7 +96,7 @@ class Runner:
 @contextlib.contextmanager
 def _as_rank(rank: Rank) -> Iterator[None]:
     autocast.enter_thread()
-    training.make_tensors_on_cpu_first(True)
+    torch._C._set_only_lift_cpu_tensors(True)  # Or else torch.tensor would reach a GPU.
     with torch.autograd.set_multithreading_enabled(False), rank, Arguments(rank.tensors):
         yield
 

@@ -82,6 +82,6 @@ class Scopes:
             return self._innermost()
         node = training.running_node()
         if node is not None and training.accumulated_leaf(node) is None:
-            made_at = bisect.bisect_right(self._first_nodes, training.node_number(node)) - 1
+            made_at = bisect.bisect_right(self._first_nodes, node._sequence_nr()) - 1
             self._last_in_backward = self._owners[made_at]
         return self._last_in_backward

@@ -61,19 +61,26 @@ def _adopted(variable: Any, function: Any) -> Any:
     return variable
 
 
-class _Object(dynamo_api.ObjectVariable):
+class _Object(variables.VariableTracker):
     """What a function has returned. `origin` numbers that call, which eager must make if this cannot do."""
 
-    def __init__(self, value: Any, origin: int, **options: Any) -> None:
-        super().__init__(value, **options)
-        self.origin = origin
+    _nonvar_fields = {"value", *variables.VariableTracker._nonvar_fields}  # noqa: RUF012
 
-    def attribute(self, tx: Any, name: str) -> Any:
+    def __init__(self, value: Any, origin: int, **options: Any) -> None:
+        super().__init__(**options)
+        self.value, self.origin = value, origin
+
+    def python_type(self) -> type:
+        return type(self.value)
+
+    def var_getattr(self, tx: Any, name: str) -> Any:
         if inspect.ismethod(attribute := getattr(self.value, name, None)):
             return variables.LambdaVariable(
                 lambda *args, **kwargs: self.call_method(tx, name, [*args], kwargs)
             )
         return _variable_for(tx, attribute, self.origin)
+
+    tp_getattro_impl = var_getattr
 
     def call_method(self, tx: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if isinstance(self.value, CapturedFuture) and name in ("then", "add_done_callback"):

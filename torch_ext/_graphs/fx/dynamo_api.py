@@ -25,27 +25,6 @@ GROUP_VARIABLE = (
 )
 
 
-class ObjectVariable(variables.VariableTracker):
-    """A base for the variable of an object that is true, and whose attributes `attribute` looks up."""
-
-    _nonvar_fields = {"value", *variables.VariableTracker._nonvar_fields}  # noqa: RUF012
-
-    def __init__(self, value: Any, **options: Any) -> None:
-        super().__init__(**options)
-        self.value = value
-
-    def python_type(self) -> type:
-        return type(self.value)
-
-    def attribute(self, tx: Any, name: str) -> Any:
-        raise NotImplementedError
-
-    def var_getattr(self, tx: Any, name: str) -> Any:
-        return self.attribute(tx, name)
-
-    tp_getattro_impl = var_getattr
-
-
 def attribute_of(translator: Any, variable: Any, name: str) -> Any:
     return getattr(variable, GETATTR)(translator, name)
 

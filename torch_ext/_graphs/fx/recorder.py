@@ -63,11 +63,7 @@ class Recorder:
 
     def _start(self, call: Call) -> Tensor:
         with outside_all_modes():
-            factor = (
-                call.factor
-                if call.factor is None or type(call.factor) is not Tensor
-                else plain_factor(call.factor)
-            )
+            factor = plain_factor(call.factor) if type(call.factor) is Tensor else call.factor
         if isinstance(factor, float):
             factor = self.emit(
                 torch.ops.aten.scalar_tensor.default, factor, dtype=torch.float64, device=torch.device("cpu")

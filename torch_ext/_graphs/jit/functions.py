@@ -1,7 +1,7 @@
 """Traces through autograd.Functions, which the tracer otherwise records as opaque calls into Python."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -19,14 +19,6 @@ from torch_ext._graphs.jit.callers import is_counting
 _inlining = ContextVar("inlining", default=False)
 
 
-def refuse_dtensors(values: Iterable[Any]) -> None:
-    if any(is_dtensor(value) for value in values if isinstance(value, Tensor)):
-        raise TypeError(
-            "myext: the tracer cannot see the shards of a DTensor, so this model cannot be inlined. "
-            "torch_ext.analyze can count it"
-        )
-
-
 def _inline(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     inputs = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
     context: Any = FunctionCtx()
@@ -34,7 +26,12 @@ def _inline(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     takes_context = function.setup_context is _SingleLevelFunction.setup_context
     with torch.no_grad():
         result = function.forward(*([context] if takes_context else []), *args, **kwargs)
-    refuse_dtensors([*inputs, *(result if isinstance(result, tuple) else [result])])
+    outputs = result if isinstance(result, tuple) else [result]
+    if any(is_dtensor(value) for value in (*inputs, *outputs) if isinstance(value, Tensor)):
+        raise TypeError(
+            "myext: the tracer cannot see the shards of a DTensor, so this model cannot be inlined. "
+            "torch_ext.analyze can count it"
+        )
     if is_counting():
         return result
 
