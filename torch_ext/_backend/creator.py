@@ -11,14 +11,13 @@ import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from torch_ext import __version__
-from torch_ext._backend import monitor, replacement
-from torch_ext._backend import torch_options as backends
+from torch_ext._backend import monitor, replacement, torch_options
 from torch_ext._backend.bootstrap.channel import BootstrapChannel, GroupSpec
 from torch_ext._backend.bootstrap.rendezvous import Bootstrap
 from torch_ext._backend.build import loader
@@ -37,8 +36,7 @@ if TYPE_CHECKING:
     from torch_ext._C import Backend, ControlBlock, NetworkEngine
 
 
-@dataclass(frozen=True)
-class _Load:
+class _Load(NamedTuple):
     """How busy this host is, which decides how ranks wait and how large their chunks are."""
 
     cores: int
@@ -54,7 +52,7 @@ class _PeerInfo:
     settings: dict[str, str]
     cpus: list[int]
     quota: float
-    load: list[int] | None
+    load: Sequence[int] | None
     token: str
 
 
@@ -119,14 +117,13 @@ def _describe_self() -> _PeerInfo:
     settings = Settings.from_environment()
     monitor.MonitorSettings.from_environment()  # A bad one then raises on all ranks.
     loader.load()
-    load = _load_of_world if dist.is_initialized() else None
     return _PeerInfo(
         host_id=settings.host_id.casefold(),
         host_name=settings.host_id or socket.gethostname(),
         settings={**settings.shared(), "the myext version": __version__},
         cpus=sorted(os.sched_getaffinity(0)),
         quota=cpu_quota(),
-        load=[load.cores, load.job_ranks] if load else None,
+        load=_load_of_world if dist.is_initialized() else None,
         token=monitor.new_token(),
     )
 
@@ -174,7 +171,7 @@ def _assemble(
         device_api=DeviceApi(
             store, channel.name, channel.rank, channel.global_ranks, host, channel.timeout, nccl_options
         ),
-        nccl_options=nccl_options if isinstance(nccl_options, backends.Options) else None,
+        nccl_options=nccl_options if isinstance(nccl_options, torch_options.Options) else None,
     )
     return backend
 

@@ -7,7 +7,7 @@ import logging
 import os
 import pickle
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from torch_ext._backend import BACKEND_NAME
-from torch_ext._backend import torch_options as backends
+from torch_ext._backend import BACKEND_NAME, torch_options
+from torch_ext._backend.settings import environment
 
 _creating = threading.Lock()  # Several threads make NCCLs, and there is one environment.
 
@@ -65,18 +65,6 @@ def _nccl_variables() -> dict[str, str]:
     }
 
 
-@contextlib.contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)
-
-
 @dataclass
 class DeviceApi:
     """One group's access to its GPU: the Python half of csrc/transport/device.h."""
@@ -119,7 +107,7 @@ class DeviceApi:
             if isinstance(self.nccl_options, nccl.Options)
             else nccl.Options()
         )
-        backends.set_timeout(options, self.timeout)
+        torch_options.set_timeout(options, self.timeout)
         options.global_ranks_in_group = [self.global_ranks[rank] for rank in ranks]
         options.group_name = f"{self.name}/{part}" if part else self.name
         # torch 2.16's engine would connect in its constructor, on a GPU that it guesses from the rank.
@@ -130,7 +118,7 @@ class DeviceApi:
         store = self.store
         with contextlib.suppress(RuntimeError):  # A store that is written in Python has no clone.
             store = store.clone()  # type: ignore[attr-defined]
-        with _creating, _environment(_nccl_variables()):
+        with _creating, environment(_nccl_variables()):
             return nccl(dist.PrefixStore(part, store), ranks.index(self.rank), len(ranks), options, *binding)
 
     def is_capturing(self, device: torch.device) -> bool:

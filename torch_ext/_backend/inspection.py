@@ -4,16 +4,13 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch.distributed as dist
 
 from torch_ext._backend.liveness.detector import FailureDetector
 from torch_ext._backend.lookup import find_backend
 from torch_ext._compat.groups import backends_of, default_group, members_by_group
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)

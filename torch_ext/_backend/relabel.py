@@ -1,8 +1,7 @@
 """Makes a group answer to the name of a backend other than the one that serves it."""
 
 import functools
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -25,22 +24,15 @@ def name_of(group: dist.ProcessGroup) -> str:
     return c10d._world.pg_map[group][0]
 
 
-@contextmanager
-def backend_renamed(group: dist.ProcessGroup, backend: str) -> Iterator[None]:
+def rename(group: dist.ProcessGroup, backend: str) -> None:
     """Changes only what `dist.get_backend` answers."""
-    table = c10d._world.pg_map
-    name, store = table[group]
-    table[group] = (backend, store)
-    try:
-        yield
-    finally:
-        table[group] = (name, store)
+    _, store = c10d._world.pg_map[group]
+    c10d._world.pg_map[group] = (backend, store)
 
 
 def present_as(group: dist.ProcessGroup, backend: str, served: Mapping[str, str]) -> None:
     """`backend` is what the program asked for, and `served` the part of it that was replaced, by device."""
-    _, store = c10d._world.pg_map[group]
-    c10d._world.pg_map[group] = (backend, store)
+    rename(group, backend)
     c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(dist.Backend(backend)))
     # `group.name()` and sequence numbers go by these types.
     for device, name in served.items():

@@ -1,6 +1,8 @@
-"""The environment variables that myext reads when it makes a group."""
+"""The environment variables that myext reads, or sets for torch, when it makes a group."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 CHECKS = ("host", "network", "all")
@@ -52,3 +54,16 @@ def _choice(variable: str, choices: tuple[str, ...], default: str) -> str:
     if value not in choices:
         raise ValueError(f"{variable}={typed!r} is not one of {', '.join(choices)}")
     return value
+
+
+@contextlib.contextmanager
+def environment(variables: dict[str, str]) -> Iterator[None]:
+    """For the parts of torch that take their settings from nowhere else."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)

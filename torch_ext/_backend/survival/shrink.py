@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import numbers
-import os
 import sys
 from datetime import timedelta
 
@@ -15,6 +14,7 @@ from torch_ext._backend import relabel, torch_options
 from torch_ext._backend.inspection import detector_of
 from torch_ext._backend.lookup import find_backend
 from torch_ext._backend.register import ready_backend
+from torch_ext._backend.settings import environment
 from torch_ext._backend.survival.agreement import Agreement, Request, Successor
 from torch_ext._compat import groups
 from torch_ext._text import spell
@@ -110,16 +110,10 @@ def _replace_default_group(successor: Successor, on_gloo: list[str]) -> None:
         group.abort()  # Their pending work may need the dead.
     disarm_reducers()
     dist.destroy_process_group()
-    with contextlib.ExitStack() as undo:
+    with environment(_WITHOUT_WAITING), contextlib.ExitStack() as undo:
         undo.callback(ready_backend.reset, ready_backend.set(backend))
         # torch would add a second "[rank]" to each line of a traceback.
         undo.callback(setattr, sys, "excepthook", sys.excepthook)
-        for variable, value in _WITHOUT_WAITING.items():
-            if variable in os.environ:
-                undo.callback(os.environ.update, {variable: os.environ[variable]})
-            else:
-                undo.callback(os.environ.pop, variable)
-            os.environ[variable] = value
         dist.init_process_group(
             ",".join(others) if on_gloo else name,
             store=store,
@@ -130,7 +124,7 @@ def _replace_default_group(successor: Successor, on_gloo: list[str]) -> None:
     new = groups.default_group()
     for kind in on_gloo:
         new._register_backend(torch.device(kind), dist.ProcessGroup.BackendType.GLOO, successor.gloo)
-    c10d._world.pg_map[new] = name, c10d._world.pg_map[new][1]
+    relabel.rename(new, name)
     c10d._world.pg_backend_config[new] = config
     if device:  # Given to torch, it would connect the ranks again.
         new.bound_device_id = device

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage, schedules, stage
 
-from torch_ext._backend.relabel import backend_renamed
+from torch_ext._backend import relabel
 from torch_ext._compat.modes import unset_fake_temporarily
 from torch_ext._compat.patch import Hooks
 from torch_ext._costs.pretend.snapshot import Snapshot
@@ -27,20 +27,23 @@ def _before_step(snapshot: Snapshot, original: Callable, schedule: Any, /, *args
 
 
 @contextmanager
-def _voting(stages: list[Any]) -> Iterator[None]:
+def _voting(stages: list[Any]) -> Iterator[Snapshot]:
     """The vote runs on real tensors, for the log. Its result is as if every peer had voted like this rank."""
     with Snapshot() as snapshot, unset_fake_temporarily():
         for each in stages:
             snapshot.keep(each, ["device"])
             each.device = torch.device("cpu")
-        yield
+        yield snapshot
 
 
 def _vote_by_all_reduce(
     snapshot: Snapshot, original: Callable, schedule: Any, stages: list[Any], *args: Any
 ) -> None:
     # torch holds no vote on a group called "fake", and demands all shapes instead.
-    with _voting(stages), backend_renamed(stages[0]._parent_group, "myext"):
+    with _voting(stages) as undo:
+        group = stages[0]._parent_group
+        undo.callback(relabel.rename, group, relabel.name_of(group))
+        relabel.rename(group, "myext")
         original(schedule, stages, *args)
 
 
