@@ -44,7 +44,3 @@ def register_fake_group(
     group._set_group_desc(description)
     bindings._register_process_group(c10d.GroupName(name), group)
     return group, store
-
-
-def unregister_group(name: str) -> None:
-    bindings._unregister_process_group(c10d.GroupName(name))

@@ -51,16 +51,15 @@ class World:
         self._outer = outer
         # From torch 2.14 the pipeline stages of a "fake" group do not talk to each other.
         self._backend = dist.get_backend() if outer else "myext" if on_new_group else "fake"
-        self._names: list[str] = []
+        self._on_exit = ExitStack()
         self._members: dict[dist.ProcessGroup, tuple[int, ...]] = {}
         self.table: Any = tables.empty_table() if on_new_group else tables.copy_table()
 
     @contextmanager
     def entered(self) -> Iterator["World"]:
-        with ExitStack() as stack:
+        with self._on_exit as stack:
             stack.enter_context(applied(_PATCHES))
             stack.callback(setattr, _thread, "world", getattr(_thread, "world", None))
-            stack.callback(self._forget_groups)
             _thread.world = self
             # Its functions take the default group of the moment as their default, for good.
             self.table.default_pg = None
@@ -82,7 +81,7 @@ class World:
     ) -> dist.ProcessGroup:
         name = f"dry_run_{next(_serial)}"
         group, store = tables.register_fake_group(name, size, rank, description or "undefined")
-        self._names.append(name)
+        self._on_exit.callback(torch._C._distributed_c10d._unregister_process_group, c10d.GroupName(name))
 
         tag = f"user:{tag}" if tag else f"ptd:{name}"
         self.table.pg_map[group] = (backend, store)
@@ -92,10 +91,6 @@ class World:
         for key in ("", tag):
             self.table.tags_to_pg.setdefault(key, []).append(group)
         return group
-
-    def _forget_groups(self) -> None:
-        for name in self._names:
-            tables.unregister_group(name)
 
     def members(self, group: dist.ProcessGroup) -> tuple[int, ...]:
         """The global ranks in `group`. A default group from outside stands for this world's."""
