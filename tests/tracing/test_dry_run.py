@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 import torch
@@ -281,3 +282,11 @@ myext: rank must be from 0 to 0 at this world size, but is -1
 myext: world_size must be an int or None, but is 2.0
 myext: all_gather: the output has size [4], but must hold 4 tensors of size [2]""",
     )
+
+
+def test_receives_from_any_source_can_be_waited_for_when_only_cpp_holds_them():
+    """As in the replay of a trace."""
+    with torch_ext.dry_run(world_size=3):
+        boxed = [dist.irecv(torch.ones(2)).boxed() for _ in range(2)]
+        works = [dist.Work.unbox(each) for each in boxed]
+        assert [(work.wait(timedelta(seconds=5)), work._source_rank()) for work in works] == [(True, 2)] * 2
