@@ -20,8 +20,11 @@ class Fabric {
     virtual void wait(const WaitPolicy& policy) = 0;
   };
 
+  // Transfers pair up only within a channel.
+  enum class Channel : uint8_t { kData, kComparison };
+
   virtual ~Fabric() = default;
-  virtual std::unique_ptr<Batch> begin_batch() = 0;
+  virtual std::unique_ptr<Batch> begin_batch(Channel channel) = 0;
 };
 
 }  // namespace myext::algorithms

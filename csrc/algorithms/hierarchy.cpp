@@ -29,7 +29,7 @@ Bytes Hierarchy::grown(std::vector<std::byte>& buffer, size_t bytes) {
 
 // Small enough that the chunks in flight stay in cache. It grows with the hosts, since each gets a slice.
 size_t Hierarchy::chunk_bytes() const {
-  return std::clamp(topology_.hosts() * (64 * kKiB), 512 * kKiB, 32 * kMiB);
+  return std::clamp(topology_.hosts() * (64 * kKiB), kChunkBytes, 32 * kMiB);
 }
 
 // The leaders compare their hosts' merged signatures. The other ranks need not wait for the verdict: they
@@ -50,10 +50,10 @@ void Hierarchy::begin(const Call& call, const WaitPolicy& policy, bool only_comp
   rounds_.meet();  // The leader never comes, and this rank must not touch the slots.
 }
 
-void Hierarchy::compare() {
+void Hierarchy::compare(const std::function<void()>& meanwhile) {
   if (!verdict_pending_) return;
   if (leads()) room_for_payload(0);
-  exchange_payloads(largest_small_payload());
+  exchange_payloads(largest_small_payload(), meanwhile);
 }
 
 void Hierarchy::end() {
@@ -71,7 +71,7 @@ Bytes Hierarchy::room_for_payload(size_t bytes) {
 
 // Bruck's all-gather: what a leader knows doubles in each of log2(hosts) rounds. A record tells its own
 // length, so hosts that are in different calls still understand each other.
-Pieces Hierarchy::exchange_payloads(size_t largest) {
+Pieces Hierarchy::exchange_payloads(size_t largest, const std::function<void()>& meanwhile) {
   const bool judges = std::exchange(verdict_pending_, false);
   if (judges) rounds_at_verdict_ = rounds_.count();
   if (!leads()) return {};
@@ -94,7 +94,10 @@ Pieces Hierarchy::exchange_payloads(size_t largest) {
     filled += RecordHeader::record_bytes(header.payload_bytes);
   };
   read_record();
-  const auto batch = fabric_.begin_batch();
+  // Where calls go uncompared, sharing the data's channel lets most mismatches fail on a size rather than
+  // hang.
+  const auto batch =
+      fabric_.begin_batch(compare_hosts_ ? Fabric::Channel::kComparison : Fabric::Channel::kData);
   while (known < hosts) {
     const int count = std::min(known, hosts - known);
     const Bytes last = payloads_[(topology_.host() + count - 1) % hosts];
@@ -102,6 +105,7 @@ Pieces Hierarchy::exchange_payloads(size_t largest) {
                 {records.data(), last.data() + last.size()});
     batch->receive(topology_.leader((topology_.host() + known) % hosts),
                    records.subspan(filled, count * room));
+    if (known == 1 && meanwhile) meanwhile();
     batch->wait(rounds_.policy());
     for (int record = 0; record < count; ++record) read_record();
   }
@@ -153,7 +157,9 @@ bool Hierarchy::is_small(const Step& step) const {
 void Hierarchy::run(const Step& step) {
   slots_.expect_output(0);
   const bool small = is_small(step);
-  if (!small) compare();
+  const bool reduces =
+      step.kind == Kind::kAllReduce || step.kind == Kind::kReduce || step.kind == Kind::kReduceScatter;
+  if (!small && !reduces) compare();  // Reductions do in `post_partials`.
   switch (step.kind) {
     case Kind::kAllReduce:
     case Kind::kReduce:

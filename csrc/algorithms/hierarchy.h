@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <vector>
 
 #include "algorithms/collectives.h"
@@ -29,6 +30,8 @@ class Hierarchy {
 
  private:
   static constexpr size_t kDepth = 3;
+  // Of what one rank sends to another. Smaller ones suit a slow link better, and cost a fast one a sixth.
+  static constexpr size_t kChunkBytes = 512 * kKiB;
 
   // What one chunk in flight needs.
   struct Lane {
@@ -55,11 +58,11 @@ class Hierarchy {
   template <class Visit>
   void for_other_hosts(const Visit& visit) const;
   // Leaders only. Each fills the room for its payload, and then gets every host's, in host order. The first
-  // exchange of a call also compares it.
+  // exchange of a call also compares it. `meanwhile` runs once this host's first message is on its way.
   Bytes room_for_payload(size_t bytes);
-  Pieces exchange_payloads(size_t largest);
+  Pieces exchange_payloads(size_t largest, const std::function<void()>& meanwhile = {});
   size_t largest_small_payload() const;
-  void compare();
+  void compare(const std::function<void()>& meanwhile = {});
   [[noreturn]] void fail_with_disagreement();
 
   bool is_small(const Step& step) const;
@@ -68,6 +71,8 @@ class Hierarchy {
   void broadcast_small(Bytes data, int root);
 
   Levels split_levels(const kernels::Reduction& reduction);
+  template <class Share>
+  void post_partials(const Lane& lane, const Share& share_of);
   void fold_hosts(const kernels::Reduction& across, Bytes own, Bytes received, std::byte* out);
   void reduce(Bytes in, Bytes out, int root, const Levels& levels);
   void reduce_scatter(Pieces in, Bytes out, const Levels& levels);
@@ -98,7 +103,7 @@ template <class... Stages>
 void Hierarchy::pipeline(size_t chunks, const Stages&... stages) {
   static_assert(sizeof...(Stages) <= kDepth);
   std::array<std::unique_ptr<Fabric::Batch>, kDepth> batches;
-  for (auto& batch : batches) batch = fabric_.begin_batch();
+  for (auto& batch : batches) batch = fabric_.begin_batch(Fabric::Channel::kData);
   for (size_t step = 0; step + 1 < chunks + sizeof...(Stages); ++step) {
     size_t lag = 0;
     const auto advance = [&](const auto& stage) {

@@ -17,9 +17,10 @@ void collect(Slots& slots, Bytes in, Pieces out, size_t offset, size_t chunk) {
 
 // Each rank takes the peer's chunk out of the slot and leaves its own next one there.
 void all_gather_pair(Slots& slots, Bytes in, Bytes own, Bytes theirs) {
-  const size_t chunk = slots.tuning().chunk;
+  const size_t bytes = std::max(own.size(), theirs.size());
+  const size_t chunk = slots.tuning().two_way_chunk(bytes);
   slots.put(0, window(in, 0, chunk));
-  for (size_t offset = 0; offset < std::max(own.size(), theirs.size()); offset += chunk) {
+  for (size_t offset = 0; offset < bytes; offset += chunk) {
     slots.exchange();
     if (offset == 0) slots.keep(window(own, 0, chunk), window(in, 0, chunk));
     slots.trade(window(theirs, offset, chunk), window(in, offset + chunk, chunk),

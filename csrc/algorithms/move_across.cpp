@@ -45,20 +45,24 @@ void Hierarchy::all_gather(Bytes in, Pieces out) {
   // Large pieces go straight between the users' tensors; small ones are packed, to save messages.
   constexpr size_t kLargePiece = 256 * kKiB;
   const bool packed = longest(out) < kLargePiece;
-  const size_t length = packed ? share_of_chunk(topology_, chunk_bytes()) : kMiB;
+  const size_t length = packed ? share_of_chunk(topology_, chunk_bytes()) : kChunkBytes;
   const auto parcels = [&](const Packing& packing, const Lane& lane, int host) {
     if (packed) return std::vector{packing.of_host(lane.own(packing.bytes()), host)};
     std::vector<Bytes> pieces;
     for (int rank : topology_.members(host)) pieces.push_back(packing.piece(rank));
     return pieces;
   };
+  // A rank that is alone on its host sends from its input, and reads none of its output again.
+  const bool sends_input = !packed && topology_.local_size() == 1;
+  if (sends_input) slots_.expect_output(topology_.size() * longest(out));
   pipeline(
       ceil_div(longest(out), length),
       [&](size_t chunk, const Lane& lane) {
         const Packing packing(topology_, out, chunk * length, length);
-        const std::vector<Bytes> own = parcels(packing, lane, topology_.host());
+        std::vector<Bytes> own = parcels(packing, lane, topology_.host());
         algorithms::all_gather(slots_, window(in, chunk * length, length),
                                packed ? packing.of_local_ranks(lane.own(packing.bytes())) : own);
+        if (sends_input) own = {window(in, chunk * length, length)};
         for_other_hosts([&](int host, int leader) {
           for (Bytes parcel : parcels(packing, lane, host)) lane.batch.receive(leader, parcel);
           for (Bytes parcel : own) lane.batch.send(leader, parcel);
@@ -122,16 +126,15 @@ void Hierarchy::exchange_directly(const Step& step) {
     outputs.push_back(piece_for(step.outputs, rank));
   }
   // In chunks, so that a transfer is seen to move. The timeout limits the wait for one.
-  constexpr size_t kChunk = 512 * kKiB;
   const size_t bytes = std::max({longest(step.inputs), longest(step.outputs), size_t{1}});
   pipeline(
-      ceil_div(bytes, kChunk),
+      ceil_div(bytes, kChunkBytes),
       [&](size_t chunk, const Lane& lane) {
         for (int distance = 1; distance < topology_.size(); ++distance) {
           const int rank = (topology_.rank() + distance) % topology_.size();
           if (topology_.is_local(rank)) continue;
-          lane.batch.receive(rank, window(piece_for(step.outputs, rank), chunk * kChunk, kChunk));
-          lane.batch.send(rank, window(piece_for(step.inputs, rank), chunk * kChunk, kChunk));
+          lane.batch.receive(rank, window(piece_for(step.outputs, rank), chunk * kChunkBytes, kChunkBytes));
+          lane.batch.send(rank, window(piece_for(step.inputs, rank), chunk * kChunkBytes, kChunkBytes));
         }
       },
       [&](size_t chunk, const Lane& /*lane*/) {

@@ -21,6 +21,22 @@ Hierarchy::Levels Hierarchy::split_levels(const kernels::Reduction& reduction) {
   return levels;
 }
 
+// Sends each other leader `share_of(its host)`, and receives its part of this host's share.
+//
+// A reduction has written only scratch memory so far, so its first chunk leaves without waiting for the
+// verdict. The receives do wait: Gloo aborts the process on one that is too short.
+template <class Share>
+void Hierarchy::post_partials(const Lane& lane, const Share& share_of) {
+  const size_t bytes = share_of(topology_.host()).size();
+  const auto send = [&](int host, int leader) { lane.batch.send(leader, share_of(host)); };
+  const bool sent_early = verdict_pending_;
+  compare([&] { for_other_hosts(send); });
+  for_other_hosts([&](int host, int leader) {
+    lane.batch.receive(leader, window(lane.received(topology_.hosts() * bytes), host * bytes, bytes));
+    if (!sent_early) send(host, leader);
+  });
+}
+
 // `received` has room for every host's contribution, each the size of `own`.
 void Hierarchy::fold_hosts(const kernels::Reduction& across, Bytes own, Bytes received, std::byte* out) {
   sources_.clear();
@@ -69,18 +85,15 @@ void Hierarchy::reduce(Bytes in, Bytes out, int root, const Levels& levels) {
     return leads() ? lane.own(input(chunk).size()) : Bytes{};
   };
   const auto partial = [&](size_t chunk, const Lane& lane) {
-    return needs_local_step ? result(chunk, lane) : input(chunk);
+    if (!needs_local_step) return input(chunk);
+    return leads() ? lane.own(input(chunk).size()) : Bytes{};
   };
   pipeline(
       ceil_div(in.size(), chunk_size),
       [&](size_t chunk, const Lane& lane) {
         if (needs_local_step)
           algorithms::reduce(slots_, input(chunk), partial(chunk, lane), 0, levels.in_host);
-        const size_t bytes = share(input(chunk), here).size();
-        for_other_hosts([&](int host, int leader) {
-          lane.batch.receive(leader, window(lane.received(topology_.hosts() * bytes), host * bytes, bytes));
-          lane.batch.send(leader, share(partial(chunk, lane), host));
-        });
+        post_partials(lane, [&](int host) { return share(partial(chunk, lane), host); });
       },
       [&](size_t chunk, const Lane& lane) {
         if (!leads()) return;
@@ -113,11 +126,7 @@ void Hierarchy::reduce_scatter(Pieces in, Bytes out, const Levels& levels) {
         for (int rank = 0; rank < topology_.size(); ++rank)
           slots_.keep(packing.of_rank(pack, rank), packing.piece(rank));
         algorithms::reduce(slots_, pack, pack, 0, levels.in_host);
-        const size_t bytes = packing.of_host(pack, topology_.host()).size();
-        for_other_hosts([&](int host, int leader) {
-          lane.batch.receive(leader, window(lane.received(topology_.hosts() * bytes), host * bytes, bytes));
-          lane.batch.send(leader, packing.of_host(pack, host));
-        });
+        post_partials(lane, [&](int host) { return packing.of_host(pack, host); });
       },
       [&](size_t chunk, const Lane& lane) {
         const Packing packing(topology_, in, chunk * length, length);

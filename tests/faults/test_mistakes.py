@@ -73,6 +73,28 @@ myext: the ranks disagree on collective 1 of group "default" (ranks 0-3)
     )
 
 
+@pytest.mark.parametrize("placement", ["aab", "abc", "aabbcd"])
+@pytest.mark.parametrize("other", ["all_reduce", "reduce", "reduce_scatter", "all_gather"])
+def test_a_large_reduction_that_has_begun_to_cross_the_network(placement, other):
+    ranks = len(placement)
+
+    def call(rank, make):
+        dist.all_reduce(torch.ones(LARGE))
+        if rank < ranks - 1:
+            return dist.all_reduce(make(LARGE))
+        pieces = [make(LARGE) for _ in range(ranks)]
+        {
+            "all_reduce": lambda: dist.all_reduce(make(LARGE // 16)),
+            "reduce": lambda: dist.reduce(make(LARGE), 0),
+            "reduce_scatter": lambda: dist.reduce_scatter(make(LARGE), pieces),
+            "all_gather": lambda: dist.all_gather(pieces, make(LARGE)),
+        }[other]()
+
+    headline, _, odd_one = disagreement(placement, call).splitlines()
+    assert headline.startswith(f"myext: rank {ranks - 1} disagrees on collective 2 ")
+    assert odd_one.split()[:3] == ["rank", f"{ranks - 1}:", other]
+
+
 @on_one_host_and_two
 def test_different_reduce_ops(placement):
     def call(rank, make):

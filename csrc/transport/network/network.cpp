@@ -5,15 +5,14 @@
 namespace myext {
 namespace {
 
-constexpr int kCollectiveTag = 0;
-
-int bulk_tag(uint64_t id) { return 1 + static_cast<int>(id % (1 << 30)); }
+// The tags before these are the channels of collectives.
+int bulk_tag(uint64_t id) { return 2 + static_cast<int>(id % (1 << 30)); }
 
 }  // namespace
 
 class Network::EngineBatch final : public Batch {
  public:
-  explicit EngineBatch(Network& network) : network_(network) {}
+  EngineBatch(Network& network, Channel channel) : network_(network), tag_(static_cast<int>(channel)) {}
   ~EngineBatch() override { std::ranges::move(pending_, std::back_inserter(network_.abandoned_)); }
   EngineBatch(const EngineBatch&) = delete;
   EngineBatch& operator=(const EngineBatch&) = delete;
@@ -31,10 +30,11 @@ class Network::EngineBatch final : public Batch {
     if (data.empty()) return;
     if (way == Way::kReceive) last_source_ = peer;
     const bool two_way = peer == last_source_;
-    pending_.push_back({peer, network_.engine_.begin({way, peer, kCollectiveTag, data, two_way})});
+    pending_.push_back({peer, network_.engine_.begin({way, peer, tag_, data, two_way})});
   }
 
   Network& network_;
+  const int tag_;
   int last_source_ = kNoRank;
   std::vector<Pending> pending_;
 };
@@ -49,7 +49,9 @@ void Network::start() {
   supervisor_.start([this] { check_blocked(); });
 }
 
-std::unique_ptr<Network::Batch> Network::begin_batch() { return std::make_unique<EngineBatch>(*this); }
+std::unique_ptr<Network::Batch> Network::begin_batch(Channel channel) {
+  return std::make_unique<EngineBatch>(*this, channel);
+}
 
 void Network::abandon_transfers() {
   if (abandoned_.empty()) return;

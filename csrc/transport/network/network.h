@@ -20,7 +20,7 @@ class Network final : public algorithms::Fabric, public p2p::RemoteChannel {
   // Changes whenever data has moved.
   uint64_t progress() const { return progress_; }
 
-  std::unique_ptr<Batch> begin_batch() override;
+  std::unique_ptr<Batch> begin_batch(Channel channel) override;
   // Call it when a collective has thrown and the group has failed. The engine lets go of its memory.
   void abandon_transfers();
 

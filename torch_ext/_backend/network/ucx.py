@@ -29,10 +29,10 @@ _WITHOUT_GPUS = {"UCX_MODULES": "^cuda,gda,rocm,ze"}
 _DEFAULTS = {
     "TLS": "^sm,self,cuda,rocm",  # Only host memory crosses, and only between hosts.
     "TCP_CONN_NB": "y",  # A silent host must not block the caller.
-    # With UCX's own sizes, large transfers take three times as long. 256k would spill into a fifth
-    # packet of the largest size, and take a quarter longer.
-    "TCP_TX_SEG_SIZE": "255k",
-    "TCP_RX_SEG_SIZE": "255k",
+    # With UCX's own sizes, large transfers take three times as long. 512k would spill into a ninth
+    # packet of the largest size, and take a fifth longer.
+    "TCP_TX_SEG_SIZE": "511k",
+    "TCP_RX_SEG_SIZE": "511k",
     "TCP_TX_BUFS_GROW": "1",
     "TCP_RX_BUFS_GROW": "1",
 }

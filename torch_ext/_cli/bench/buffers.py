@@ -43,7 +43,7 @@ class Buffers:
         self.write_input()
 
     def write_input(self) -> None:
-        # With vector stores, as a kernel writes its result. `zero_` may call memset, which can skip the cache.
+        # With vector stores, as a kernel would. `zero_` may call memset, which can skip the cache.
         self.input.fill_(0)
 
     def is_correct(self) -> bool:

@@ -11,7 +11,17 @@ from pathlib import Path
 import torch
 
 from torch_ext._cli.bench.openmpi import find_mpirun
-from torch_ext._cli.bench.plan import DDP_OPS, DTYPES, MODES, OPS, PEERS, PROGRAMS, SIZED_OPS, Plan, format_size
+from torch_ext._cli.bench.plan import (
+    DDP_OPS,
+    DTYPES,
+    MODES,
+    OPS,
+    PEERS,
+    PROGRAMS,
+    SIZED_OPS,
+    Plan,
+    format_size,
+)
 
 _DEFAULT_OPS = ["all_reduce", "all_gather", "reduce"]
 _DEFAULT_SIZES = [4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20]

@@ -9,7 +9,7 @@ namespace myext::ucx {
 namespace {
 
 constexpr unsigned kNoticeId = 0;
-constexpr size_t kLargeSendBytes = 256 * kKiB;
+constexpr size_t kMostUnconfirmedBytes = 2 * kMiB;
 // What a lost peer sent last may come after the news of the loss.
 constexpr Duration kLastWordsDelay = kTick;
 
@@ -216,8 +216,12 @@ void Worker::transfer(const OperationPtr& operation, const NetworkEngine::Reques
     });
   }
   if (endpoint == nullptr) return end(*operation, Status::kCanceled);
-  // Otherwise a whole tensor could pile up at a receiver that is busy.
-  const bool awaits_receiver = !request.two_way && data.size() >= kLargeSendBytes;
+  // Otherwise a whole tensor could pile up at a receiver that is busy. UCX copies what it sends that way, so
+  // few sends do.
+  size_t& unconfirmed = peers_.at(request.peer).unconfirmed_bytes;
+  if (!request.two_way) unconfirmed += data.size();
+  const bool awaits_receiver = unconfirmed > kMostUnconfirmedBytes;
+  if (awaits_receiver) unconfirmed = 0;
   const auto send = awaits_receiver ? api_.ucp_tag_send_sync_nbx : api_.ucp_tag_send_nbx;
   start(operation, [&](const RequestParams& params) {
     return send(endpoint, data.data(), data.size(), tag_of(rank_, request.tag), &params);

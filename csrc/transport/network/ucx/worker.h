@@ -64,6 +64,7 @@ class Worker {
     bool answered = false;
     std::optional<Clock::time_point> lost_at;
     std::string why_lost;
+    size_t unconfirmed_bytes = 0;  // Sent one way since the last send that awaited its receive.
     OperationPtr probe;
   };
   // What UCX's callbacks are given.
