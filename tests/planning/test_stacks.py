@@ -56,7 +56,8 @@ def let_accelerate_shard_on_the_cpu():
         initialize(state, *args, **kwargs)
         if fsdp_plugin:
             state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-            fsdp_plugin.set_mixed_precision(state.mixed_precision)
+            if state.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(state.mixed_precision)
             PartialState().distributed_type = DistributedType.FSDP
 
     AcceleratorState.__init__ = with_fsdp
