@@ -46,6 +46,8 @@ void Hierarchy::begin(const Call& call, const WaitPolicy& policy, bool only_comp
   if (verdict_pending_ && leads()) arrival_ = rounds_.last_arrival();
   if (!rounds_.merged_signature().disputed()) return;
   if (!verdict_pending_) rounds_.fail_with_disagreement();
+  if (!leads()) rounds_.publish_disputed_description();
+  rounds_.meet();
   compare();
   rounds_.meet();  // The leader never comes, and this rank must not touch the slots.
 }
@@ -116,7 +118,7 @@ Pieces Hierarchy::exchange_payloads(size_t largest, const std::function<void()>&
 }
 
 void Hierarchy::fail_with_disagreement() {
-  rounds_.publish_description();
+  rounds_.publish_disputed_description();
   const Bytes own = room_for_payload(topology_.local_size() * sizeof(Description));
   for (int local_rank = 0; local_rank < topology_.local_size(); ++local_rank) {
     std::memcpy(&own[local_rank * sizeof(Description)], &rounds_.description(local_rank),

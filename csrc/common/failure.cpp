@@ -74,7 +74,7 @@ std::string mismatch_hint(const Topology& topology, const std::vector<std::pair<
            " own, as in async_save(..., process_group=dist.new_group()).";
   }
   const auto elsewhere = [&](const auto& call) {
-    return call.second.model_site != calls[0].second.model_site;
+    return call.second.model_site && call.second.model_site != calls[0].second.model_site;
   };
   if (std::ranges::none_of(calls, elsewhere)) return "";
   return "\nNot all ranks were running the model from the same line. To run it on some ranks alone, as under"
@@ -142,8 +142,7 @@ std::string progress_of(const Topology& topology, const RankStatus& status) {
 }  // namespace
 
 Description::Description(const Call& call, const Topology& topology)
-    : model_site(find_model_site != nullptr ? find_model_site() : 0),
-      traced(call.signature.traced),
+    : traced(call.signature.traced),
       threaded(call.signature.threaded),
       raced(call.signature.origin.contested | call.signature.origin.overtaken),
       from_callback(call.signature.origin.line != 0 ? 1 : 0) {

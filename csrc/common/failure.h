@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -61,9 +62,10 @@ struct Description {
   std::string text() const;
 
   // A hash of the lines from which this process is running a model, or 0. Set when the module is loaded.
+  // It stops all Python threads, so it is only for a call that has failed.
   static inline uint32_t (*find_model_site)() = nullptr;
 
-  uint32_t model_site = 0;
+  std::optional<uint32_t> model_site;
   uint8_t traced = 0;
   uint8_t threaded = 0;
   uint8_t raced = 0;

@@ -99,8 +99,14 @@ void Rounds::compare() {
 
 void Rounds::publish_description() { layout_.rank(local_rank_).description = Description(*call_, topology_); }
 
-void Rounds::fail_with_disagreement() {
+void Rounds::publish_disputed_description() {
   publish_description();
+  if (Description::find_model_site == nullptr) return;
+  layout_.rank(local_rank_).description.model_site = Description::find_model_site();
+}
+
+void Rounds::fail_with_disagreement() {
+  publish_disputed_description();
   meet();
   std::vector<std::pair<int, Description>> calls;
   calls.reserve(local_size_);

@@ -51,6 +51,8 @@ class Rounds {
 
   // A description can be read once its writer has passed a later round.
   void publish_description();
+  // The same, with what is too costly to find out for a call that may yet agree.
+  void publish_disputed_description();
   const Description& description(int local_rank) const { return layout_.rank(local_rank).description; }
   // Every rank of the host calls this together.
   [[noreturn]] void fail_with_disagreement();

@@ -1,7 +1,9 @@
 """A mismatch says what is likely to have brought the calls together."""
 
+import resource
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import thop
 import torch
 import torch.distributed as dist
@@ -42,6 +44,28 @@ def test_a_rank_that_runs_the_model_alone_is_pointed_to_dry_run(placement):
         return error_of(Summing(), torch.ones(1 + rank, 2))
 
     assert common(run_placed(body, placement)).endswith("rank 1: all_reduce SUM float32[4]")
+
+
+@pytest.mark.parametrize("placement", ["aabb"])
+@pytest.mark.parametrize("alone", [{0}, {3}, {2, 3}])
+def test_so_is_any_rank_of_several_hosts(placement, alone):
+    def body(rank):
+        model = Summing()
+        return error_of(model, torch.ones(1, 2)) if rank in alone else error_of(dist.barrier, model.group)
+
+    assert common(run_placed(body, placement)).endswith("`with torch_ext.dry_run():`.")
+
+
+@pytest.mark.parametrize("placement", ["aabb"])
+def test_calls_that_agree_pay_nothing_for_that_hint(placement):
+    def body(rank):
+        model = Summing()
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)  # Stacks are taken in a child.
+        for _ in range(20):
+            model(torch.ones(1, 2))
+        return resource.getrusage(resource.RUSAGE_CHILDREN) == before
+
+    assert run_placed(body, placement) == [True] * 4
 
 
 @near_and_far
