@@ -6,15 +6,13 @@ _FSDP1, _FSDP2 = "torch.distributed.fsdp", "torch.distributed.fsdp._fully_shard"
 _PIPELINING = "torch.distributed.pipelining"
 _SCRIPT = ("torch.jit._script.RecursiveScriptModule", "torch.ScriptModule")
 _OF_THE_PIPELINES_VOTE = (
-    *(
-        "InferenceMode",
-        "_StageBackwardMeta",
-        "_StageForwardMeta",
-        "_inference_mode",
-        "_stage_meta",
-        "_user_meta",
-    ),
-    *("_resolve_peer_global_rank", "_warmup_backward_result", "_warmup_forward_vote"),
+    "InferenceMode",
+    "_StageBackwardMeta",
+    "_StageForwardMeta",
+    "_inference_mode",
+    "_resolve_peer_global_rank",
+    "_stage_meta",
+    "_user_meta",
 )
 
 OWNERS = {
@@ -67,5 +65,8 @@ OF_OTHER_VERSIONS = {
     "_fsdp_param_group": lambda version: version < (2, 12),
     "_fsdp_param_groups": lambda version: version >= (2, 12),
     **dict.fromkeys(_OF_THE_PIPELINES_VOTE, lambda version: version >= (2, 12)),
+    **dict.fromkeys(
+        ("_warmup_backward_result", "_warmup_forward_vote"), lambda version: (2, 12) <= version < (2, 15)
+    ),
     "_parent_group": lambda version: version >= (2, 15),
 }

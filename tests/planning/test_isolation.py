@@ -1,9 +1,12 @@
 """A plan refuses bad arguments, and leaves the process as it found it."""
 
+import contextlib
 import functools
 import gc
+import io
 import os
 import random
+import re
 import signal
 import threading
 
@@ -161,10 +164,19 @@ def test_a_live_job_goes_on_however_the_plan_ends():
 
 @pytest.mark.slow
 def test_a_process_in_which_torch_refuses_to_fork_autograd():
+    source = """def step(rank):
+        print("stepping")
+        nn.Linear(2, 3).cuda()(torch.ones(2).cuda()).sum().backward()
+        print(torch.randn(1).item() > 0, file=io.StringIO())"""
+
     def body(rank):
         torch.utils.backend_registration._setup_privateuseone_for_python_backend()  # Any device will do.
         torch.ones(1, requires_grad=True).sum().backward()
-        plan = plan_of(lambda rank: nn.Linear(2, 3).cuda()(torch.ones(2).cuda()).sum().backward(), 1)
-        return plan.ranks[0].flops["backward"]
+        exec(compile(source, "cell.py", "exec"), notebook := {"torch": torch, "nn": nn, "io": io})
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            plan = plan_of(notebook["step"], 1, warmup=0)
+        return plan.ranks[0].flops["backward"], printed.getvalue(), plan.guesses
 
-    assert run_ranks(body, 1, backend=None) == [12]
+    [(flops, printed, [line])] = run_ranks(body, 1, backend=None)
+    assert (flops, printed) == (12, "stepping\n")
+    assert re.fullmatch(r"cell\.py:4, from \S+/tools\.py:\d+", line)

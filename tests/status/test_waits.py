@@ -219,8 +219,11 @@ def test_a_slow_link_is_no_deadlock(message):
 
     def observe():
         (other,) = pids_of([1])
-        while (job := status_json(other)["jobs"][0])["stuck_seconds"] is None or job["stuck_seconds"] < 1:
-            pass
+        # The sender moves on for a while, into its socket's buffer.
+        while True:
+            job = status_json(other)["jobs"][0]
+            if all(any(wait["seconds"] >= 1 for wait in rank["waits"]) for rank in job["ranks"]):
+                break
         os.kill(other, signal.SIGKILL)
         dist.group.WORLD.abort()
         return job

@@ -102,6 +102,7 @@ def _replace_default_group(successor: Successor, on_gloo: list[str]) -> None:
     old, backend = groups.default_group(), successor.backend
     assert backend
     name, config, device = relabel.name_of(old), dist.get_backend_config(old), old.bound_device_id
+    defaults_to_gloo = old.name() == "gloo"
     others = [
         f"{kind}:{each}" for kind, each in relabel.backend_by_device(name).items() if kind not in on_gloo
     ]
@@ -124,6 +125,8 @@ def _replace_default_group(successor: Successor, on_gloo: list[str]) -> None:
     new = groups.default_group()
     for kind in on_gloo:
         new._register_backend(torch.device(kind), dist.ProcessGroup.BackendType.GLOO, successor.gloo)
+    if defaults_to_gloo:  # torch has chosen among the others.
+        new._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
     relabel.rename(new, name)
     c10d._world.pg_backend_config[new] = config
     if device:  # Given to torch, it would connect the ranks again.

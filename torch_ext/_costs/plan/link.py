@@ -64,16 +64,20 @@ class Failure:
         return error
 
 
+def redirected_streams() -> list[str]:
+    """Those that no other process can write to, as in a notebook."""
+    return [name for name in ("stdout", "stderr") if getattr(sys, name) is not getattr(sys, f"__{name}__")]
+
+
 class Link:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, callers_streams: list[str]) -> None:
         self.log: list[Event] = []
         self.is_planned, _ = pickle.loads(connection.recv_bytes())
         self._connection, self._encoder, self._sent = connection, wire.Encoder(), 0
         self._lock = threading.RLock()
         os.register_at_fork(after_in_child=connection.close)
-        for name in ("stdout", "stderr"):
-            if getattr(sys, name) is not getattr(sys, f"__{name}__"):  # As in a notebook.
-                setattr(sys, name, _CallersStream(self, name))
+        for name in callers_streams:
+            setattr(sys, name, _CallersStream(self, name))
 
     @property
     def is_open(self) -> bool:

@@ -6,6 +6,8 @@ or in a live job's groups, reaches the caller.
 
 import contextlib
 import gc
+import io
+import marshal
 import os
 import pickle
 import resource
@@ -18,6 +20,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import CodeType
 from typing import NoReturn, Protocol
 
 Start = Callable[[int], Connection]
@@ -42,8 +45,8 @@ def rank_server(work: Work) -> Iterator[Start]:
             pids.append(os.fork())
         if pids == [0]:
             own.close()
-            _exit_after(
-                lambda: _serve_in_new_interpreter(servers, pickled) if pickled else _serve(servers, work)
+            exit_after(
+                lambda: _serve_in_new_interpreter(servers, pickled) if pickled else serve(servers, work)
             )
 
     def start(rank: int) -> Connection:
@@ -76,7 +79,7 @@ def flush_output() -> None:
             stream.flush()  # type: ignore[union-attr]
 
 
-def _exit_after(body: Callable[[], None]) -> NoReturn:
+def exit_after(body: Callable[[], None]) -> NoReturn:
     """The caller's exit handlers and destructors are not the child's to run."""
     try:
         body()
@@ -100,7 +103,14 @@ def _pickled(work: Work) -> bytes:
     try:
         import cloudpickle
 
-        return pickle.dumps(sys.path) + cloudpickle.dumps(work)
+        class Pickler(cloudpickle.Pickler):
+            def reducer_override(self, value: object) -> object:
+                if isinstance(value, CodeType):  # cloudpickle would drop the file, which a plan's lines name.
+                    return marshal.loads, (marshal.dumps(value),)
+                return super().reducer_override(value)
+
+        Pickler(pickled := io.BytesIO()).dump(work)
+        return pickle.dumps(sys.path) + pickled.getvalue()
     except Exception as error:
         raise RuntimeError(
             "myext: this process has run a backward pass on a machine with a GPU, so the plan has to send "
@@ -114,17 +124,11 @@ def _serve_in_new_interpreter(caller: socket.socket, pickled: bytes) -> None:
         writer.write(pickled)
         writer.seek(0)
     caller.set_inheritable(True)
-    program = f"""
-import pickle, socket, sys
-file = open({file}, "rb")
-sys.path = pickle.load(file)
-from {__name__} import _exit_after, _serve
-_exit_after(lambda: _serve(socket.socket(fileno={caller.fileno()}), pickle.load(file)))
-"""
-    os.execv(sys.executable, [sys.executable, "-c", program])
+    script = Path(__file__).with_name("new_interpreter.py")
+    os.execv(sys.executable, [sys.executable, str(script), str(file), str(caller.fileno())])
 
 
-def _serve(caller: socket.socket, work: Work) -> None:
+def serve(caller: socket.socket, work: Work) -> None:
     os.setsid()  # Ctrl-C reaches the caller alone, which ends the ranks.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     signal.set_wakeup_fd(-1)
@@ -146,7 +150,7 @@ def _fork_ranks(caller: socket.socket, run_rank: Callable[[int, Connection], Non
             if (pid := os.fork()) == 0:
                 caller.close()
                 os.setpgid(0, 0)
-                _exit_after(lambda: run_rank(int.from_bytes(request[0], "little"), Connection(request[1][0])))
+                exit_after(lambda: run_rank(int.from_bytes(request[0], "little"), Connection(request[1][0])))
             ranks.add(pid)
             os.close(request[1][0])
             while ranks and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):

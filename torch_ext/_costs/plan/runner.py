@@ -22,7 +22,7 @@ from torch_ext._costs.plan import checkpoints, data, files, hooks, launch, patch
 from torch_ext._costs.plan.arguments import Arguments
 from torch_ext._costs.plan.gpu import autocast, device, kernels, runtime
 from torch_ext._costs.plan.guesses import Guess, ValueNeeded
-from torch_ext._costs.plan.link import Failure, Link
+from torch_ext._costs.plan.link import Failure, Link, redirected_streams
 from torch_ext._costs.plan.preload import preload
 from torch_ext._costs.plan.processes import flush_output
 from torch_ext._costs.plan.programs import Function, Program
@@ -46,6 +46,7 @@ class Runner:
 
     def __post_init__(self) -> None:
         self._random_state = random.getstate()  # A fork seeds it anew.
+        self._redirected_streams = redirected_streams()
         loader.load()  # It checks the calls' arguments.
         with restoring(Snapshot()):
             pass  # It imports torch's parallel wrappers, which the caller then has for its next plan too.
@@ -76,7 +77,7 @@ class Runner:
         files.remove_partial_checkpoints()
 
     def run_rank(self, number: int, connection: Connection) -> None:
-        link = Link(connection)
+        link = Link(connection, self._redirected_streams)
         random.setstate(self._random_state)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         launch.set_variables(number, self.world_size, self.ranks_per_host)
