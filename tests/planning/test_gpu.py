@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn import attention
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -112,7 +112,7 @@ def test_what_the_kernels_save():
             return saved_bytes(lambda q, k: F.scaled_dot_product_attention(q, k, k, **options), x, keys)
 
         x, mask = make(2, 4, 64, 16), torch.ones(64, 64, dtype=torch.bool, device="cuda")
-        with sdpa_kernel(SDPBackend.MATH):
+        with attention.sdpa_kernel(attention.SDPBackend.MATH):
             plain = attend(x)
         return {
             "flash": [

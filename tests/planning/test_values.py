@@ -54,6 +54,9 @@ def exchange(rank):
     dist.broadcast_object_list(objects, 2)
     dist.all_gather_object(gathered, ("y" * 100 * rank, torch.tensor([rank, 0.5])))
     dist.scatter_object_list(one, ["a", "bb", "ccc"], 0)
+    shapes = [None] * 3
+    dist.all_gather_object(shapes, torch.randn(rank, 2).half().to("meta"))
+    seen += [(each.shape, str(each.dtype), each.is_meta) for each in shapes]
     return [*seen, objects, [(text, tensor.tolist()) for text, tensor in gathered], one]
 
 

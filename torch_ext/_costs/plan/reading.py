@@ -1,5 +1,6 @@
 """Each way in which Python reads a tensor. It gets the value if the plan knows it, or else a guess."""
 
+import functools
 import itertools
 import math
 import sys
@@ -104,6 +105,9 @@ def _repr(rank: Rank, original: Callable, tensor: Tensor, **options: Any) -> str
 def _pickle(rank: Rank, original: Callable, tensor: Tensor, protocol: int) -> Any:
     if is_wrapper(type(tensor)) or rank.tensors.is_as_it_was(tensor):
         return original(tensor, protocol)
+    if tensor.is_meta:
+        options = {"dtype": tensor.dtype, "device": "meta", "requires_grad": tensor.requires_grad}
+        return functools.partial(torch.empty_strided, **options), (tuple(tensor.shape), tensor.stride())
     value, _ = _read(rank, tensor, may_guess=False)
     with outside_all_modes():
         value = value if value is None else value.clone()
