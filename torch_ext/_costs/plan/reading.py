@@ -1,6 +1,5 @@
 """Each way in which Python reads a tensor. It gets the value if the plan knows it, or else a guess."""
 
-import functools
 import itertools
 import math
 import sys
@@ -106,12 +105,16 @@ def _pickle(rank: Rank, original: Callable, tensor: Tensor, protocol: int) -> An
     if is_wrapper(type(tensor)) or rank.tensors.is_as_it_was(tensor):
         return original(tensor, protocol)
     if tensor.is_meta:
-        options = {"dtype": tensor.dtype, "device": "meta", "requires_grad": tensor.requires_grad}
-        return functools.partial(torch.empty_strided, **options), (tuple(tensor.shape), tensor.stride())
+        return restore_meta, (tuple(tensor.shape), tensor.dtype)
     value, _ = _read(rank, tensor, may_guess=False)
     with outside_all_modes():
         value = value if value is None else value.clone()
     return restore, (value, tuple(tensor.shape), tensor.dtype, device.is_on_gpu(tensor))
+
+
+def restore_meta(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    with outside_all_modes():
+        return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def restore(value: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, is_on_gpu: bool) -> Tensor:
@@ -155,4 +158,4 @@ def install() -> None:
         (torch.UntypedStorage, "data_ptr"): _address,
     }
     patching.wrap(hooks, active_rank)
-    torch.serialization.add_safe_globals([restore])
+    torch.serialization.add_safe_globals([restore, restore_meta])
