@@ -20,11 +20,12 @@ OWNERS = {
         "torch.Tensor",
         "torch.UntypedStorage",
         "torch._ops.OpOverload",
+        "torch._C._distributed_c10d.Backend.Options",
         "torch.distributed.ProcessGroup",
         "torch.distributed.Reducer",
         "torch.nn.Module",
     ),
-    "_backend/torch_options.py": (
+    "_backend/network/gloo.py": (
         "torch.distributed.ProcessGroupGloo",
         "torch.distributed.ProcessGroupGloo._Options",
     ),

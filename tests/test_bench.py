@@ -12,11 +12,12 @@ from expecttest import assert_expected_inline
 
 from tests.ranks import run_ranks
 from tests.torchscript import HAS_TORCHSCRIPT
-from torch_ext._cli.bench import UsageError, counting, flags, report, timing, workloads
+from torch_ext._cli.bench import counting, flags, report, timing, workloads
 from torch_ext._cli.bench.buffers import Buffers
 from torch_ext._cli.bench.openmpi import find_mpirun
 from torch_ext._cli.bench.peers import CopyPeer, NoopPeer, TorchPeer
 from torch_ext._cli.bench.plan import OPS, PROGRAMS, SIZED_OPS, Case
+from torch_ext._cli.usage import UsageError
 
 CPU = torch.device("cpu")
 

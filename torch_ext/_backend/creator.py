@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from torch_ext import __version__
-from torch_ext._backend import monitor, replacement, torch_options
+from torch_ext._backend import monitor, replacement
 from torch_ext._backend.bootstrap.channel import BootstrapChannel, GroupSpec
 from torch_ext._backend.bootstrap.rendezvous import Bootstrap
 from torch_ext._backend.build import loader
@@ -34,6 +34,8 @@ from torch_ext._text import spell
 
 if TYPE_CHECKING:
     from torch_ext._C import Backend, ControlBlock, NetworkEngine
+
+_Options = torch._C._distributed_c10d.Backend.Options
 
 
 class _Load(NamedTuple):
@@ -78,15 +80,17 @@ def create_group(
     nccl_options: Any = None,
 ) -> "Backend":
     absence = _absence_test(store, rank, global_ranks)
-    return _create(GroupSpec(store, name, rank, global_ranks, timeout, absence), nccl_options)
+    return create_from(GroupSpec(store, name, rank, global_ranks, timeout, absence), nccl_options)
 
 
 def merge_groups(store: dist.Store, name: str, rank: int, size: int, timeout: timedelta) -> "Backend":
     """The ranks come from several jobs, so no global rank names them."""
-    return _create(GroupSpec(store, name, rank, range(size), timeout, lambda rank: None, merged=True), None)
+    return create_from(
+        GroupSpec(store, name, rank, range(size), timeout, lambda rank: None, merged=True), None
+    )
 
 
-def _create(spec: GroupSpec, nccl_options: Any) -> "Backend":
+def create_from(spec: GroupSpec, nccl_options: Any) -> "Backend":
     with Bootstrap(spec) as bootstrap:
         peers = [_PeerInfo(**fields) for fields in bootstrap.all_gather(lambda: vars(_describe_self()))]
         bootstrap.channel.raise_any(_differing_settings(peers, spec.global_ranks))
@@ -171,7 +175,7 @@ def _assemble(
         device_api=DeviceApi(
             store, channel.name, channel.rank, channel.global_ranks, host, channel.timeout, nccl_options
         ),
-        nccl_options=nccl_options if isinstance(nccl_options, torch_options.Options) else None,
+        nccl_options=nccl_options if isinstance(nccl_options, _Options) else None,
     )
     return backend
 

@@ -26,14 +26,14 @@ def ensure_process_group() -> dist.ProcessGroup:
     with _lock:
         if not dist.is_initialized():
             register()
-            if _was_launched():
+            if was_launched():
                 dist.init_process_group("myext")
             else:
                 dist.init_process_group("myext", store=dist.HashStore(), rank=0, world_size=1)
         return default_group()
 
 
-def _was_launched() -> bool:
+def was_launched() -> bool:
     # One of several ranks must never carry on alone: if a variable is missing, torch's error names it.
     has_peers = os.environ.get("WORLD_SIZE", "1") not in ("", "1") and "RANK" in os.environ
     return has_peers or all(

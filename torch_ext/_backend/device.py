@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from torch_ext._backend import BACKEND_NAME, torch_options
-from torch_ext._backend.settings import environment
+from torch_ext._backend import BACKEND_NAME
+from torch_ext._compat import temporary
 
 _creating = threading.Lock()  # Several threads make NCCLs, and there is one environment.
 
@@ -101,13 +101,9 @@ class DeviceApi:
 
     def create_nccl(self, device: torch.device, ranks: Sequence[int], part: str) -> Any:
         nccl: Any = dist.ProcessGroupNCCL
-        # Other groups may have been given the same options.
-        options = (
-            copy.deepcopy(self.nccl_options)
-            if isinstance(self.nccl_options, nccl.Options)
-            else nccl.Options()
-        )
-        torch_options.set_timeout(options, self.timeout)
+        is_given = isinstance(self.nccl_options, nccl.Options)  # Other groups may have the same object.
+        options = copy.deepcopy(self.nccl_options) if is_given else nccl.Options()
+        options._timeout = self.timeout
         options.global_ranks_in_group = [self.global_ranks[rank] for rank in ranks]
         options.group_name = f"{self.name}/{part}" if part else self.name
         # torch 2.16's engine would connect in its constructor, on a GPU that it guesses from the rank.
@@ -118,7 +114,7 @@ class DeviceApi:
         store = self.store
         with contextlib.suppress(RuntimeError):  # A store that is written in Python has no clone.
             store = store.clone()  # type: ignore[attr-defined]
-        with _creating, environment(_nccl_variables()):
+        with _creating, temporary.environment(_nccl_variables()):
             return nccl(dist.PrefixStore(part, store), ranks.index(self.rank), len(ranks), options, *binding)
 
     def is_capturing(self, device: torch.device) -> bool:

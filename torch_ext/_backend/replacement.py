@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch_ext._backend import BACKEND_NAME, relabel
 from torch_ext._backend.lookup import find_backend
 from torch_ext._backend.settings import replaced_backends
+from torch_ext._compat import temporary
 
 replacing = contextvars.ContextVar("replacing", default=False)
 """Whether the group being made was asked of another backend."""
@@ -39,11 +40,8 @@ def make_group(
     substitute = ",".join(
         f"{device}:{BACKEND_NAME if device in served else name}" for device, name in asked.items()
     )
-    token = replacing.set(True)
-    try:
+    with temporary.variable(replacing, True):
         group, store = make(substitute)
-    finally:
-        replacing.reset(token)
     # torch gives no group to a rank outside it, and an earlier one for a tag that it knows.
     if isinstance(group, dist.ProcessGroup) and relabel.name_of(group) == substitute:
         relabel.present_as(group, backend, served)

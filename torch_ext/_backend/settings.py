@@ -1,8 +1,6 @@
-"""The environment variables that myext reads, or sets for torch, when it makes a group."""
+"""The environment variables that myext reads when it makes a group."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 CHECKS = ("host", "network", "all")
@@ -40,12 +38,19 @@ class Settings:
 
 
 def replaced_backends() -> tuple[str, ...]:
-    typed = os.environ.get("MYEXT_REPLACE", "")
-    names = [name.strip() for name in typed.split(",") if name.strip()]
+    typed, names = os.environ.get("MYEXT_REPLACE"), _listed("MYEXT_REPLACE")
     for name in names:
         if name.lower() not in REPLACEABLE:
             raise ValueError(f"MYEXT_REPLACE={typed!r}: {name!r} is not one of {', '.join(REPLACEABLE)}")
     return tuple(sorted({name.lower() for name in names}))
+
+
+def chosen_interfaces() -> list[str]:
+    return _listed("GLOO_SOCKET_IFNAME")
+
+
+def _listed(variable: str) -> list[str]:
+    return [name.strip() for name in os.environ.get(variable, "").split(",") if name.strip()]
 
 
 def _choice(variable: str, choices: tuple[str, ...], default: str) -> str:
@@ -54,16 +59,3 @@ def _choice(variable: str, choices: tuple[str, ...], default: str) -> str:
     if value not in choices:
         raise ValueError(f"{variable}={typed!r} is not one of {', '.join(choices)}")
     return value
-
-
-@contextlib.contextmanager
-def environment(variables: dict[str, str]) -> Iterator[None]:
-    """For the parts of torch that take their settings from nowhere else."""
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)

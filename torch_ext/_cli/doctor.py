@@ -19,7 +19,7 @@ import torch.multiprocessing
 from torch_ext import __version__
 from torch_ext._backend import BACKEND_NAME
 from torch_ext._backend.build import loader
-from torch_ext._backend.default_group import _was_launched
+from torch_ext._backend.default_group import was_launched
 from torch_ext._backend.device import identify
 from torch_ext._backend.inspection import GroupInfo, group_info
 from torch_ext._backend.network import ucx
@@ -76,7 +76,7 @@ class _RankInfo:
 
 def main() -> int:
     """Examines the job that this process is a rank of, or else a small one of its own. Returns the status."""
-    if _was_launched():
+    if was_launched():
         return _status_of(_describe_installation) or _status_of(_examine_job)
     os.environ.pop("RANK", None)
     return _status_of(_describe_installation) or _status_of(_check_settings) or _examine_own_job()

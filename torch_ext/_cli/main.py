@@ -8,6 +8,7 @@ from torch_ext._backend.build.loader import build_in_use
 from torch_ext._backend.register import register
 from torch_ext._cli import bench, plan, survive
 from torch_ext._cli.status import command as status
+from torch_ext._cli.usage import UsageError
 
 
 def _build(arguments: argparse.Namespace) -> int:
@@ -46,7 +47,7 @@ def main() -> int:
     register()
     try:
         return arguments.run(arguments)
-    except bench.UsageError as error:
+    except UsageError as error:
         parsers[arguments.command].error(str(error))
     except BuildError as error:
         print(error, file=sys.stderr)

@@ -2,23 +2,22 @@
 
 import argparse
 import itertools
-import os
 import re
 import sys
 import traceback
 from pathlib import Path
 from typing import Any
 
-from torch_ext._cli.bench import UsageError
+from torch_ext._cli.usage import UsageError, why_unwritable
 
-_HARDWARE: dict[str, tuple[type, str, str]] = {
-    "flops": (float, "FLOP/S", "one device's peak, as in 989e12"),
-    "bandwidth": (float, "BYTES/S", "of one rank inside a host"),
-    "latency": (float, "SECONDS", "inside a host"),
-    "network_bandwidth": (float, "BYTES/S", "of one rank between hosts"),
-    "network_latency": (float, "SECONDS", "between hosts"),
-    "efficiency": (float, "SHARE", "of the peak that matrix products reach (default: 1)"),
-    "memory_bandwidth": (float, "BYTES/S", "of one device (default: ops without FLOPs take no time)"),
+_HARDWARE = {
+    "flops": ("FLOP/S", "one device's peak, as in 989e12"),
+    "bandwidth": ("BYTES/S", "of one rank inside a host"),
+    "latency": ("SECONDS", "inside a host"),
+    "network_bandwidth": ("BYTES/S", "of one rank between hosts"),
+    "network_latency": ("SECONDS", "between hosts"),
+    "efficiency": ("SHARE", "of the peak that matrix products reach (default: 1)"),
+    "memory_bandwidth": ("BYTES/S", "of one device (default: ops without FLOPs take no time)"),
 }
 
 
@@ -61,8 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", type=Path, metavar="PATH", help="write the plan there")
     model = parser.add_argument_group("time model", "needs --flops, --bandwidth and --latency")
-    for name, (kind, metavar, summary) in _HARDWARE.items():
-        model.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=summary)
+    for name, (metavar, summary) in _HARDWARE.items():
+        model.add_argument(f"--{name.replace('_', '-')}", type=float, metavar=metavar, help=summary)
     model.add_argument("--no-streams", action="store_true", help="streams do not overlap, as on a CPU")
     model.add_argument("--trace", type=Path, metavar="PATH", help="write the step there, for Perfetto")
 
@@ -75,9 +74,8 @@ def _hardware(arguments: argparse.Namespace) -> Any:
         return None
     if missing := [f"--{name}" for name in ("flops", "bandwidth", "latency") if name not in given]:
         raise UsageError(f"the time model also needs {', '.join(missing)}")
-    if (
-        arguments.ranks_per_host or arguments.world_size
-    ) < arguments.world_size or "network_bandwidth" in given:
+    spans_hosts = (arguments.ranks_per_host or arguments.world_size) < arguments.world_size
+    if spans_hosts or "network_bandwidth" in given:
         given["ranks_per_host"] = arguments.ranks_per_host
     try:
         return Hardware(**given, streams=not arguments.no_streams)
@@ -101,26 +99,13 @@ def _cannot_write(path: Path, cause: str | None) -> int:
     return 2
 
 
-def _obstacle(path: Path) -> str | None:
-    """Found before the plan takes its time."""
-    if os.path.isdir(path):
-        return "it is a folder"
-    if not os.path.isdir(path.parent):
-        return "its folder does not exist"
-    return None if os.access(path if os.path.exists(path) else path.parent, os.W_OK) else "Permission denied"
-
-
 def _show_progress(finished: int, total: int) -> None:
     """One line that changes on a terminal, and about ten in a log."""
+    line = f"planned {finished} of {total} ranks"
     if sys.stderr.isatty():
-        print(
-            f"\rplanned {finished} of {total} ranks",
-            end="\n" * (finished == total),
-            file=sys.stderr,
-            flush=True,
-        )
+        print(f"\r{line}", end="\n" * (finished == total), file=sys.stderr, flush=True)
     elif finished == total or finished % max(1, total // 10) == 0:
-        print(f"planned {finished} of {total} ranks", file=sys.stderr, flush=True)
+        print(line, file=sys.stderr, flush=True)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -136,7 +121,7 @@ def main(arguments: argparse.Namespace) -> int:
         ranks = itertools.chain(*ranks)
     hardware, program = _hardware(arguments), _program(arguments.program, arguments.passed_on)
     for path in filter(None, (arguments.json, arguments.trace)):
-        if cause := _obstacle(path):
+        if cause := why_unwritable(path):
             return _cannot_write(path, cause)
 
     try:

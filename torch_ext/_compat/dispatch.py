@@ -1,6 +1,6 @@
 """The dispatcher: ops and their schemas, keys, and modes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,6 +21,11 @@ mode_stack = _python_dispatch._get_current_dispatch_mode_stack
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def arguments_by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The dispatcher leaves out trailing arguments that have their default value."""
+    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False), **kwargs)
 
 
 def short_name(op: OpOverload) -> str:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 from torch._ops import OpOverload
 
 MODULE = "torch.distributed._functional_collectives"
@@ -23,8 +22,3 @@ def _find_ops() -> Iterator[OpOverload]:
 
 
 FUNCTIONAL_OPS = frozenset(_find_ops())
-
-
-def is_dtensor(tensor: Tensor) -> bool:
-    """Importing the class would take a second."""
-    return hasattr(tensor, "_local_tensor")

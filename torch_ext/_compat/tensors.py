@@ -23,6 +23,11 @@ def is_wrapper(tensor_type: type) -> bool:
     return hasattr(tensor_type, "__tensor_flatten__")
 
 
+def is_dtensor(tensor: Tensor) -> bool:
+    """Importing the class would take a second."""
+    return hasattr(tensor, "_local_tensor")
+
+
 def plain_tensors(tensor: Any) -> Iterator[Tensor]:
     """`tensor` itself, or those that it wraps."""
     if not is_wrapper(type(tensor)):

@@ -21,6 +21,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from torch_ext._backend.waiting import pause_after
 from torch_ext._text import grouped, spell
 
 _SECONDS_BETWEEN_CHECKS = 0.2
@@ -139,7 +140,7 @@ class BootstrapChannel(contextlib.ExitStack):
     def _poll(self, done: Callable[[float], bool], awaited: Callable[[], list[int]]) -> None:
         """`done(seconds)` may wait that long. `awaited()` names the ranks that hold things up."""
         start, checks = time.monotonic(), 0
-        while not done(min((waited := time.monotonic() - start) / 8 + 1e-4, 0.05)):
+        while not done(pause_after(waited := time.monotonic() - start)):
             if waited < (checks + 1) * _SECONDS_BETWEEN_CHECKS:
                 continue
             checks += 1

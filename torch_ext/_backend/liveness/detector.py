@@ -88,11 +88,14 @@ class FailureDetector:
 
     def unreachable(self, ranks: Iterable[int]) -> set[int]:
         """Those of `ranks` whose hosts do not answer."""
-        lifelines = {rank: address for rank in ranks if (address := self._lifelines.get(rank))}
+        lifelines = self._lifelines_of(ranks)
         return lifelines.keys() - lifeline.probe(lifelines, tries=5).keys()
 
     def _probe(self, ranks: Iterable[int]) -> dict[int, bool]:
-        return lifeline.probe({rank: address for rank in ranks if (address := self._lifelines.get(rank))})
+        return lifeline.probe(self._lifelines_of(ranks))
+
+    def _lifelines_of(self, ranks: Iterable[int]) -> dict[int, str]:
+        return {rank: address for rank in ranks if (address := self._lifelines.get(rank))}
 
 
 def _has_lost_ranks(backend: "Backend") -> bool:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torch_ext._backend.build import loader
+from torch_ext._backend.settings import chosen_interfaces
 
 if TYPE_CHECKING:
     from torch_ext._backend.bootstrap.rendezvous import Bootstrap
@@ -101,9 +102,9 @@ def _listen(control: "ControlBlock") -> str:
 
 def _own_address() -> str:
     """The one that Gloo listens on."""
-    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0].strip():
+    if interfaces := chosen_interfaces():
         with socket.socket() as asker:
-            request = fcntl.ioctl(asker, _SIOCGIFADDR, struct.pack("40s", interface.encode()))
+            request = fcntl.ioctl(asker, _SIOCGIFADDR, struct.pack("40s", interfaces[0].encode()))
         return socket.inet_ntoa(request[20:24])
     with contextlib.suppress(OSError):
         return socket.gethostbyname(socket.gethostname())

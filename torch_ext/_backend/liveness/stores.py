@@ -3,7 +3,6 @@
 import hashlib
 import os
 import secrets
-import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
@@ -13,6 +12,8 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch.distributed as dist
+
+from torch_ext._backend.waiting import in_daemon_thread, pause_after
 
 T = TypeVar("T")
 
@@ -40,16 +41,7 @@ class Registers:
 
     def _ask(self, request: Callable[[], T]) -> T:
         """A TCPStore waits for ever for a server that is stopped, and ignores Ctrl-C meanwhile."""
-        reply: futures.Future[T] = futures.Future()
-
-        def ask() -> None:
-            try:
-                reply.set_result(request())
-            except Exception as error:
-                reply.set_exception(error)
-
-        # An executor's thread would hold up the interpreter's exit.
-        threading.Thread(target=ask, name="myext-store", daemon=True).start()
+        reply, _ = in_daemon_thread("myext-store", request)
         # A process that was stopped finds its time used up, and the reply not yet read.
         if not any(futures.wait([reply], seconds).done for seconds in (self._seconds, 1)):
             raise StoreLost(f"it did not answer within the timeout of {self._seconds:g} s")
@@ -113,7 +105,7 @@ class FolderStore(dist.Store):
         while not self.check(keys):
             if (waited := time.monotonic() - start) > seconds:
                 raise dist.DistStoreError(f"myext: {keys} did not appear in {self._folder} in {seconds:g} s")
-            time.sleep(min(waited / 8 + 2e-4, 0.05))
+            time.sleep(pause_after(waited))
 
     def get(self, key: str) -> bytes:
         self.wait([key])

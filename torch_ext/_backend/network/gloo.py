@@ -15,22 +15,22 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from torch_ext._backend import torch_options as backends
 from torch_ext._backend.bootstrap.channel import BootstrapChannel
 from torch_ext._backend.bootstrap.rendezvous import Bootstrap
 from torch_ext._backend.build import loader
-from torch_ext._backend.network.listeners import chosen_interfaces, open_listening, require_descriptors
+from torch_ext._backend.network.listeners import open_listening, require_descriptors
+from torch_ext._backend.settings import chosen_interfaces
+from torch_ext._backend.waiting import in_daemon_thread, pause_after
 
 if TYPE_CHECKING:
     from torch_ext._C import NetworkEngine
 
 _SECONDS_TO_GIVE_UP = 0.1
+_Gloo: Any = getattr(dist, "ProcessGroupGloo", None)  # torch's stubs lack most of it.
 
 
 def connect_gloo(bootstrap: Bootstrap) -> "NetworkEngine":
-    gloo, listeners = connect_all_pairs(
-        bootstrap, threads=1
-    )  # They serve Gloo's own collectives, which go unused.
+    gloo, listeners = connect_all_pairs(bootstrap, threads=1)  # Gloo's own collectives go unused.
     native = loader.load()
     names = [f"tcp/{name}" for name in chosen_interfaces() or [native.interface_of_host_name()]]
     engine: NetworkEngine = native.GlooEngine(gloo, names)
@@ -62,8 +62,8 @@ def _create_device(interface: str) -> Any:
     """Gloo's lazy connections would never be made for a receive from any rank."""
     try:
         if interface:
-            return backends.Gloo.create_device(interface=interface, lazy_init=False)
-        return backends.Gloo.create_default_device(lazy_init=False)
+            return _Gloo.create_device(interface=interface, lazy_init=False)
+        return _Gloo.create_default_device(lazy_init=False)
     except RuntimeError as error:
         raise OSError(f"Gloo cannot listen (GLOO_SOCKET_IFNAME={interface}): {error}") from error
 
@@ -86,24 +86,17 @@ class _AbandonableStore(dist.Store):
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         start = time.monotonic()
         while not self._store.check(keys):
-            if self.abandoned.wait(min((time.monotonic() - start) / 8 + 1e-4, 0.05)):
+            if self.abandoned.wait(pause_after(time.monotonic() - start)):
                 raise RuntimeError("the set-up has ended")
 
 
 def _connect(channel: BootstrapChannel, devices: list[Any], listeners: list[str], threads: int) -> Any:
     """Gloo waits five timeouts for a dead rank, so a thread that can be left behind does that."""
-    options = backends.gloo_options(devices, channel.timeout, threads)
+    options = _Gloo._Options()
+    options._devices, options._timeout, options._threads = devices, channel.timeout, threads
     store = _AbandonableStore(channel.private_store("gloo"))
-    outcome: futures.Future[Any] = futures.Future()
-
-    def connect() -> None:
-        try:
-            outcome.set_result(backends.Gloo(store, channel.rank, len(channel.global_ranks), options))
-        except Exception as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=connect, name="myext-connect", daemon=True)
-    thread.start()
+    connect = functools.partial(_Gloo, store, channel.rank, len(channel.global_ranks), options)
+    outcome, thread = in_daemon_thread("myext-connect", connect)
     try:
         channel.wait_for_all(lambda seconds: bool(futures.wait([outcome], seconds).done))
     finally:

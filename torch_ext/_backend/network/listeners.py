@@ -11,10 +11,6 @@ T = TypeVar("T")
 _ATTEMPTS = 10
 
 
-def chosen_interfaces() -> list[str]:
-    return [name.strip() for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name.strip()]
-
-
 def require_descriptors(count: int) -> None:
     with contextlib.ExitStack() as files:
         for _ in range(count):

@@ -6,7 +6,6 @@ import functools
 import importlib.util
 import os
 import socket
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,7 +13,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from torch_ext._backend.build import loader
-from torch_ext._backend.network.listeners import chosen_interfaces, open_listening, require_descriptors
+from torch_ext._backend.network.listeners import open_listening, require_descriptors
+from torch_ext._backend.settings import chosen_interfaces
+from torch_ext._compat import temporary
 
 if TYPE_CHECKING:
     from torch_ext._C import UcxEngine
@@ -51,8 +52,9 @@ def find_library() -> Library:
     in_wheel = [str(Path(wheel.origin).with_name("lib") / _SONAME)] if wheel and wheel.origin else []
     # The choice of modules holds for all of the process's users of UCX, so it is only made while it matters.
     variables = _WHILE_LOADING if torch.cuda.is_initialized() else _WHILE_LOADING | _WITHOUT_GPUS
+    unset = {name: value for name, value in variables.items() if name not in os.environ}
     for path in [_SONAME, *in_wheel]:
-        with contextlib.suppress(OSError), _environment_defaults(variables):
+        with contextlib.suppress(OSError), temporary.environment(unset):
             library = Library(path, _version_of(ctypes.CDLL(path)))
             break
     else:
@@ -105,14 +107,3 @@ def _version_of(library: ctypes.CDLL) -> tuple[int, ...]:
     parts = [ctypes.c_uint() for _ in range(3)]
     library.ucp_get_version(*map(ctypes.byref, parts))
     return tuple(part.value for part in parts)
-
-
-@contextlib.contextmanager
-def _environment_defaults(defaults: Mapping[str, str]) -> Iterator[None]:
-    added = defaults.keys() - os.environ.keys()
-    os.environ.update({name: defaults[name] for name in added})
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]

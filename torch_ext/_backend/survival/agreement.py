@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from torch_ext._backend import torch_options
 from torch_ext._backend.bootstrap.channel import GroupSpec
 from torch_ext._backend.bootstrap.rendezvous import Bootstrap
-from torch_ext._backend.creator import _create
+from torch_ext._backend.creator import create_from
 from torch_ext._backend.inspection import detector_of
 from torch_ext._backend.liveness import launcher
 from torch_ext._backend.liveness.stores import Registers, StoreLost, lasting_store
@@ -82,7 +81,7 @@ class Agreement:
         self._is_default = group is dist.group.WORLD
         self._name = "default" if self._is_default else group.group_name
         try:
-            self._group_timeout = torch_options.timeout_of(backend.options)
+            self._group_timeout = backend.options._timeout
         except dist.DistBackendError as error:
             raise self._error(f"this process can no longer use it ({error})") from error
         self._seconds = min((request.timeout or self._group_timeout).total_seconds(), threading.TIMEOUT_MAX)
@@ -198,7 +197,7 @@ class Agreement:
                 with Bootstrap(spec("gloo")) as bootstrap:
                     successor.gloo = connect_all_pairs(bootstrap, threads=2)[0]
                     bootstrap.channel.finish()
-            candidate = _create(spec("myext"), self._request.nccl_options or old._nccl_options())
+            candidate = create_from(spec("myext"), self._request.nccl_options or old._nccl_options())
             candidate._aliases = old._aliases
             if device := self._group.bound_device_id:
                 candidate.eager_connect_single_device(device)
@@ -208,12 +207,8 @@ class Agreement:
         return None
 
     def _absent(self, ranks: Sequence[int], probed: int) -> dict[int, bool]:
-        found = self._detector.absent(self._global(ranks), probed)
-        return {
-            rank: found[other]
-            for rank, other in zip(ranks, self._global(ranks), strict=True)
-            if other in found
-        }
+        found, members = self._detector.absent(self._global(ranks), probed), self._detector.members
+        return {rank: found[members[rank]] for rank in ranks if members[rank] in found}
 
     def _round(self) -> Round:
         return Round(self._registers, self._next.round)

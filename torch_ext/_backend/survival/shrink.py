@@ -10,13 +10,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torch_ext._backend import relabel, torch_options
+from torch_ext._backend import relabel
 from torch_ext._backend.inspection import detector_of
 from torch_ext._backend.lookup import find_backend
 from torch_ext._backend.register import ready_backend
-from torch_ext._backend.settings import environment
 from torch_ext._backend.survival.agreement import Agreement, Request, Successor
-from torch_ext._compat import groups
+from torch_ext._compat import groups, temporary
 from torch_ext._text import spell
 
 # A rank that has not come by then may be blocked in a call that needs this one. Before, it may be finishing
@@ -111,16 +110,17 @@ def _replace_default_group(successor: Successor, on_gloo: list[str]) -> None:
         group.abort()  # Their pending work may need the dead.
     disarm_reducers()
     dist.destroy_process_group()
-    with environment(_WITHOUT_WAITING), contextlib.ExitStack() as undo:
-        undo.callback(ready_backend.reset, ready_backend.set(backend))
-        # torch would add a second "[rank]" to each line of a traceback.
-        undo.callback(setattr, sys, "excepthook", sys.excepthook)
+    with (
+        temporary.environment(_WITHOUT_WAITING),
+        temporary.variable(ready_backend, backend),
+        temporary.attribute(sys, "excepthook", sys.excepthook),  # Or each line would get a second "[rank]".
+    ):
         dist.init_process_group(
             ",".join(others) if on_gloo else name,
             store=store,
             rank=backend.rank(),
             world_size=backend.size(),
-            timeout=torch_options.timeout_of(backend.options),
+            timeout=backend.options._timeout,
         )
     new = groups.default_group()
     for kind in on_gloo:

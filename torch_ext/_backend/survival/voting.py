@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch_ext._backend.liveness.stores import Registers
+from torch_ext._backend.waiting import pause_after
 
 # The marks. Only a rank that is gone is known not to be alive.
 GONE, LATE, EXCLUDED = "gone", "late", "excluded"
@@ -76,7 +77,7 @@ class Round:
             awaited = [rank for rank in awaited if rank not in marks]
             if not marks:
                 while_waiting(waited)
-                time.sleep(min(waited / 8 + 2e-4, 0.05))
+                time.sleep(pause_after(waited))
 
     def read(self, ranks: Sequence[int]) -> Entries:
         texts = zip(ranks, self._registers.read([self._key(rank) for rank in ranks]), strict=True)

@@ -3,9 +3,9 @@
 import argparse
 import os
 
-from torch_ext._cli.bench.flags import UsageError, add_arguments, make_plan, under_torchrun
+from torch_ext._cli.bench.flags import add_arguments, make_plan, under_torchrun
 
-__all__ = ["UsageError", "add_arguments", "main"]
+__all__ = ["add_arguments", "main"]
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -29,9 +29,8 @@ class Buffers:
         # Whole numbers whose sums stay within 256 are exact in every dtype and order of addition.
         bound = max(1, 256 // ranks)
         generator = torch.Generator().manual_seed(0)
-        self._patterns = torch.randint(-bound, bound + 1, (ranks, _PERIOD), generator=generator).to(
-            self.input
-        )
+        patterns = torch.randint(-bound, bound + 1, (ranks, _PERIOD), generator=generator)
+        self._patterns = patterns.to(self.input)
 
     def fill_for_check(self) -> None:
         self.output.fill_(math.nan)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_ext._cli.bench.flags import UsageError
+from torch_ext._cli.usage import UsageError
 from torch_ext._text import format_count, table
 
 _OTHER_FLAGS = ("ops", "sizes", "dtypes", "modes", "peers", "all", "ranks", "hosts", "json", "plot")

@@ -22,6 +22,7 @@ from torch_ext._cli.bench.plan import (
     Plan,
     format_size,
 )
+from torch_ext._cli.usage import UsageError, why_unwritable
 
 _DEFAULT_OPS = ["all_reduce", "all_gather", "reduce"]
 _DEFAULT_SIZES = [4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20]
@@ -35,10 +36,6 @@ _ALIASES = {
     "fp16": ("float16",),
     "mpi": ("openmpi",),
 }
-
-
-class UsageError(ValueError):
-    """A flag that cannot be honoured."""
 
 
 def under_torchrun() -> bool:
@@ -186,10 +183,9 @@ def _check_memory(plan: Plan) -> None:
 
 
 def _check_outputs(plan: Plan) -> None:
-    """Finds out now what would otherwise lose the results of a long run."""
     for flag, name in (("--json", plan.json), ("--plot", plan.plot)):
-        if name is not None and (Path(name).is_dir() or not os.access(Path(name).parent, os.W_OK)):
-            raise UsageError(f"{flag}: cannot write {name!r}; name a file in a folder that exists")
+        if name is not None and (cause := why_unwritable(Path(name))):
+            raise UsageError(f"{flag}: cannot write {name!r}: {cause}")
     if plan.plot is None:
         return
     if not plan.plot.lower().endswith(_PLOT_SUFFIXES):

@@ -29,9 +29,7 @@ class OpenMpiPeer(Peer):
     def __init__(self) -> None:
         import mpi4py
 
-        mpi4py.rc.thread_level = (
-            "funneled"  # The default would make Open MPI take locks that it does not need.
-        )
+        mpi4py.rc.thread_level = "funneled"  # By default Open MPI takes locks that it does not need.
         from mpi4py import MPI
 
         self._mpi: Any = MPI

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch_ext._cli.bench.plan import LIMITS, PEERS, RIVALS, Case, format_size
+from torch_ext._text import grouped
 
 FORMAT_VERSION = 1  # Raise it when a JSON field is removed or changes its meaning.
 
@@ -84,10 +85,7 @@ class Result:
 
 
 def by_series(results: Sequence[Result]) -> dict[str, list[Result]]:
-    series: dict[str, list[Result]] = {}
-    for result in results:
-        series.setdefault(result.case.series, []).append(result)
-    return series
+    return grouped((result.case.series, result) for result in results)
 
 
 def as_text(setup: Setup, results: Sequence[Result]) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_ext._compat.functional import is_dtensor
 from torch_ext._compat.modes import fake_mode_of
+from torch_ext._compat.tensors import is_dtensor
 from torch_ext._costs.counter.operators import Operator, OperatorRecorder
 from torch_ext._costs.pretend.collective import Collective
 from torch_ext._costs.pretend.dry_run import Logger

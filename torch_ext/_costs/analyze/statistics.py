@@ -62,10 +62,8 @@ def activations(operator: Operator) -> int | None:
     if operator.name != FUSED_ATTENTION:
         return operator.result_size
     # In training these are four projections and the attention, whose scores are apart if they are returned.
-    tokens, heads, has_scores = (
-        get_shape(operator.inputs[0]),
-        *(operator.inputs[i].toIValue() for i in (4, 10)),
-    )
+    tokens = get_shape(operator.inputs[0])
+    heads, has_scores = operator.inputs[4].toIValue(), operator.inputs[10].toIValue()
     return 5 * operator.result_size + (heads * tokens[0] * tokens[1] ** 2 if tokens and has_scores else 0)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._compat.tensors import plain_tensors
+from torch_ext._compat.tensors import is_dtensor, plain_tensors
 
 _KINDS = {
     bool: "BoolType",
@@ -89,7 +89,7 @@ def get_shape(val: Any) -> list[int] | None:
 
 def local_part(tensor: Tensor) -> Tensor:
     """A DTensor's shard, or else the tensor."""
-    return next(plain_tensors(tensor)) if hasattr(tensor, "placements") else tensor
+    return next(plain_tensors(tensor)) if is_dtensor(tensor) else tensor
 
 
 def value_of(name: str, argument: Any) -> Value:

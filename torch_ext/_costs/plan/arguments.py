@@ -1,5 +1,6 @@
 """Sees the arguments of torch's functions before torch parses them: a GPU named by an int, and guesses."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torch_ext._compat import temporary
 from torch_ext._compat.tensors import tensors_in
 from torch_ext._costs.plan.gpu import device
 from torch_ext._costs.plan.guesses import Guess
@@ -15,23 +17,7 @@ from torch_ext._costs.plan.tensors import Tensors
 
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
 """With the index of that argument."""
-_TAKE_NO_SIZE = {
-    "add",
-    "sub",
-    "rsub",
-    "mul",
-    "div",
-    "truediv",
-    "rdiv",
-    "pow",
-    "fill",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-}
+_TAKES_NO_SIZE = re.compile(r"i?(add|r?sub|mul|(true|r)?div|pow|fill|eq|ne|[lg][te])")
 
 
 class Arguments(TorchFunctionMode):
@@ -66,14 +52,11 @@ class Arguments(TorchFunctionMode):
             return func(*args, **kwargs)
         guessed: list[bool] = []
         data = self._numbers(data, guessed) if self._tensors.guessed_at or _starts_with_tensor(data) else data
-        self._tensors.was_given_a_guess = bool(guessed)
-        try:
+        with temporary.attribute(self._tensors, "was_given_a_guess", bool(guessed)):
             if target != device.GPU:
                 return func(*owner, data, *args[len(owner) + 1 :], **kwargs)
             requires_grad = kwargs.pop("requires_grad", False)
             made = func(*owner, data, *args[len(owner) + 1 :], **kwargs | {"device": "cpu"})
-        finally:
-            self._tensors.was_given_a_guess = False
         return made.to(target).requires_grad_(requires_grad)
 
     def _numbers(self, data: Any, guessed: list[bool]) -> Any:
@@ -90,17 +73,15 @@ class Arguments(TorchFunctionMode):
 
     def _with_guess(self, func: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "").strip("_")
-        takes_count = name in _TAKE_NO_SIZE or name.removeprefix("i") in _TAKE_NO_SIZE
+        takes_count = _TAKES_NO_SIZE.fullmatch(name)
         plain = [each.plain() if isinstance(each, Guess) and takes_count else each for each in args]
         if name in ("getitem", "setitem") and _holds_guess(args[1]):
             raise self._tensors.refuse("it indexes with the result of item() or tolist()")
-        self._tensors.was_given_a_guess = True
         try:
-            return func(*plain, **kwargs)
+            with temporary.attribute(self._tensors, "was_given_a_guess", True):
+                return func(*plain, **kwargs)
         except TypeError:
             raise self._tensors.refuse("it passes on the result of item() or tolist()") from None
-        finally:
-            self._tensors.was_given_a_guess = False
 
 
 def _holds_guess(value: Any) -> bool:
@@ -111,11 +92,9 @@ def _holds_guess(value: Any) -> bool:
 
 def _starts_with_tensor(data: Any) -> bool:
     """Or has one early: a search of all the data would take longer than torch's own reading of it."""
-    return (
-        any(map(_starts_with_tensor, data[:16]))
-        if isinstance(data, list | tuple)
-        else isinstance(data, Tensor)
-    )
+    if isinstance(data, list | tuple):
+        return any(map(_starts_with_tensor, data[:16]))
+    return isinstance(data, Tensor)
 
 
 def _without_cpu_autocast() -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, dataloader
 from torch.utils.data._utils import collate
 
+from torch_ext._compat import temporary
 from torch_ext._compat.dispatch import outside_all_modes, tree_map_only
 from torch_ext._compat.imports import when_imported
 from torch_ext._compat.tensors import has_values, is_wrapper
@@ -23,20 +24,14 @@ _FOR_GPU = "myext_is_for_gpu"
 
 
 def _loading(rank: Rank, original: Callable, *args: Any, **kwargs: Any) -> Any:
-    was_loading, rank.thread.is_loading = rank.thread.is_loading, True
-    try:
+    with temporary.attribute(rank.thread, "is_loading", True):
         return original(*args, **kwargs)
-    finally:
-        rank.thread.is_loading = was_loading
 
 
 def _iterate(rank: Rank, original: Callable, loader: DataLoader) -> Any:
     """Pinning would take a thread, and a real GPU."""
-    pins, loader.pin_memory = loader.pin_memory, False
-    try:
+    with temporary.attribute(loader, "pin_memory", False):
         return _loading(rank, original, loader)
-    finally:
-        loader.pin_memory = pins
 
 
 def _collate(batch: list[Tensor], *, collate_fn_map: Any = None) -> Tensor:

@@ -54,9 +54,8 @@ def _is_old(path: str, *, follow: bool = False) -> bool:
     status = _status(path, follow=follow)
     if status is None or path.startswith(_scratch + os.sep) or _status(_mark_of(status)):
         return False
-    if stat.S_ISDIR(status.st_mode):
-        return True
-    return stat.S_ISLNK(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_size > 0)
+    mode = status.st_mode
+    return stat.S_ISDIR(mode) or stat.S_ISLNK(mode) or (stat.S_ISREG(mode) and status.st_size > 0)
 
 
 def as_the_plan_sees(path: Any, dir_fd: int | None = None) -> Any:
@@ -136,11 +135,15 @@ def _about(original: Callable, path: Any, *args: Any, **kwargs: Any) -> Any:
     return original(as_the_plan_sees(path, kwargs.get("dir_fd")), *args, **kwargs)
 
 
+def _unmark(status: Any) -> None:
+    with contextlib.suppress(FileNotFoundError):  # Another program's file may get the inode.
+        posix.unlink(_mark_of(status))
+
+
 def _unlink(path: str) -> None:
     status = _status(path)
     (posix.rmdir if status and stat.S_ISDIR(status.st_mode) else posix.unlink)(path)
-    with contextlib.suppress(FileNotFoundError):  # Another program's file may get the inode.
-        posix.unlink(_mark_of(status))  # type: ignore[arg-type]
+    _unmark(status)
 
 
 def _remove(original: Callable, path: Any, *, dir_fd: int | None = None) -> None:
@@ -153,8 +156,7 @@ def _remove(original: Callable, path: Any, *, dir_fd: int | None = None) -> None
     elif _status(absolute) or not has_copy:
         status = _status(absolute)
         original(path, dir_fd=dir_fd)
-        with contextlib.suppress(FileNotFoundError):
-            posix.unlink(_mark_of(status))  # type: ignore[arg-type]
+        _unmark(status)
 
 
 def _create(path_at: int) -> Callable[..., None]:

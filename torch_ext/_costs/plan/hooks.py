@@ -10,6 +10,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_common
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from torch_ext._compat import temporary
 from torch_ext._compat.dispatch import tree_leaves
 from torch_ext._compat.imports import when_imported
 from torch_ext._compat.modes import modes_replaced
@@ -82,11 +83,8 @@ def _compare_shapes(
 
 
 def _order_buckets(rank: Rank, original: Callable, reducer: Any) -> bool:
-    rank.is_ordering_buckets = True
-    try:
+    with temporary.attribute(rank, "is_ordering_buckets", True):
         return original(reducer)
-    finally:
-        rank.is_ordering_buckets = False
 
 
 class _Chunks:
@@ -119,10 +117,8 @@ def _encode(rank: Rank, original: Callable, *args: Any, **kwargs: Any) -> Tensor
     total = 0  # Rounded as a running sum, so that the sum is exact.
     for event in rank.timeline.log[start:]:
         if isinstance(event, Compute):
-            total, event.flops = (
-                total + event.flops,
-                round(share * (total + event.flops)) - round(share * total),
-            )
+            before, total = total, total + event.flops
+            event.flops = round(share * total) - round(share * before)
     return output
 
 

@@ -171,9 +171,7 @@ class Job:
             for key in recvs:
                 self._wake(self._waiting.pop(key) if key[0].partner else ())  # type: ignore[union-attr]
         is_stuck = not self._ready and not self.outcomes.keys() >= self._planned.keys()
-        return (
-            self._plan_too(list(self._links)) if is_stuck else bool(self._ready)
-        )  # One of them is to blame.
+        return self._plan_too(list(self._links)) if is_stuck else bool(self._ready)  # One is to blame.
 
     def _all_have_reached(self, call: Posted) -> bool:
         assert call.meeting is not None

@@ -96,8 +96,6 @@ def take_over_default_group() -> None:
 def install() -> None:
     patching.wrap({(c10d, "rendezvous"): _rendezvous}, lambda: Rank.current)
     patching.wrap({(sys.modules["torch.multiprocessing.spawn"], "start_processes"): _refuse_to_spawn})
-    patching.replace(
-        c10d, "_get_default_timeout", lambda backend: dist.default_pg_timeout
-    )  # It warns of NCCL.
+    patching.replace(c10d, "_get_default_timeout", lambda _: dist.default_pg_timeout)  # It warns of NCCL.
     for name in ("TCPStore", "FileStore"):
         patching.replace(dist, name, _OwnStore)

@@ -17,10 +17,7 @@ Columns = dict[str, RankPlan]
 def describe(plan: Figures) -> str:
     what = "The whole" if plan.ranks and all(rank.step is None for rank in plan.ranks) else "One step"
     parts = [f"{what} of a job of {plan.world_size} rank{'s' * (plan.world_size > 1)} on {plan.device}"]
-    alike = defaultdict(list)
-    for rank in sorted(plan.ranks, key=lambda rank: rank.rank):
-        traffic = tuple((key, _sums(calls)) for key, calls in _traffic(rank).items())
-        alike[(*rank.flops.values(), *rank.memory.values(), traffic)].append(rank)
+    alike = grouped((_figures(rank), rank) for rank in sorted(plan.ranks, key=lambda rank: rank.rank))
     fullest = sorted(alike.values(), key=lambda ranks: -ranks[0].peak_bytes)[:_MOST_COLUMNS]
     columns = {
         spell_briefly([each.rank for each in ranks]): ranks[0] for ranks in alike.values() if ranks in fullest
@@ -37,6 +34,11 @@ def describe(plan: Figures) -> str:
     if plan.notes:
         parts.append("\n".join(map(printable, plan.notes)))
     return "\n\n".join([*parts, *_fit(plan), *_verdict(plan)])
+
+
+def _figures(rank: RankPlan) -> tuple:
+    traffic = ((key, _sums(calls)) for key, calls in _traffic(rank).items())
+    return *rank.flops.values(), *rank.memory.values(), *traffic
 
 
 def _fit(plan: Figures) -> Iterator[str]:
@@ -56,13 +58,9 @@ def _fit(plan: Figures) -> Iterator[str]:
     over = {rank.rank for rank in plan.ranks_that_do_not_fit()}
     within = {rank.rank for rank in plan.ranks} - over
     limit, margin = format_size(plan.memory_limit), format_size(abs(plan.memory_limit - fullest.peak_bytes))
-    lines = (
-        [f"Fits in {limit}: {spell_briefly(sorted(within))}" + f", with {margin} to spare" * (not over)]
-        if within
-        else []
-    )
-    lines += [f"Does not fit in {limit}: {spell_briefly(sorted(over))}, by up to {margin}"] if over else []
-    yield ".\n".join(lines) + "."
+    fit = f"Fits in {limit}: {spell_briefly(sorted(within))}" + f", with {margin} to spare" * (not over)
+    misfit = f"Does not fit in {limit}: {spell_briefly(sorted(over))}, by up to {margin}"
+    yield "\n".join(f"{line}." for line, ranks in ((fit, within), (misfit, over)) if ranks)
 
 
 def _memory(columns: Columns) -> list[str]:

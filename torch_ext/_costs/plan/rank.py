@@ -58,7 +58,6 @@ class Rank(EagerMode, LocalAnswers):
         self.calls = Calls(rank, world_size, link, self.timeline, self.scopes, self.tensors)
         self.world = World(world_size, rank, self.calls.join)
         self.unsupported_ops: Counter[str] = Counter()
-        self.notes: dict[str, None] = {}
         self.thread = _Thread()
         self.is_ordering_buckets = False
         self._last_phase = "forward"

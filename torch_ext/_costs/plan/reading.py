@@ -83,10 +83,7 @@ def _numpy(rank: Rank, original: Callable, tensor: Tensor, *, force: bool = Fals
         copy = value.clone(memory_format=torch.contiguous_format)
         block = rank.memory.find(tensor)
         if block and not is_guess and tensor.is_contiguous() and tensor.nbytes == block.nbytes:
-            block.contents, block.source = (
-                None,
-                copy.untyped_storage,
-            )  # The program may write it through NumPy.
+            block.contents, block.source = None, copy.untyped_storage  # NumPy may write it.
         array = copy.numpy()
     return array.view(guessed_counts()) if is_guess and array.dtype.kind in "iu" else array
 

@@ -29,6 +29,7 @@ class Steps:
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         """All that the script has made."""
         self._leader: Optimizer | None = None
+        self._notes: list[str] = []
         self._count = 0
         self._others: Counter[int] = Counter()
 
@@ -77,10 +78,10 @@ class Steps:
 
         updated = {key for each in self.optimizers if id(each) in self._others for key in parameters(each)}
         if any(not parameters(each) <= updated for each in self.optimizers):
-            self._rank.notes["An optimizer took no step in the measured one. Try another --warmup."] = None
+            self._notes.append("An optimizer took no step in the measured one. Try another --warmup.")
 
     def finish(self, *, is_cut: bool = False) -> NoReturn:
-        rank, log = self._rank, self._rank.timeline.log
+        rank, log, note = self._rank, self._rank.timeline.log, self._notes.append
         if self._last is None:
             self.stop()
         assert self._last is not None
@@ -88,11 +89,9 @@ class Steps:
         calls = [event for event in log[step.start : step.stop] if isinstance(event, Posted)]
         number = (self._count or None) if self.follows_optimizers else self.warmup() + 1
         if is_cut:
-            rank.notes[
-                f"The plan ended the script after step {number}, and has not checked what follows."
-            ] = None
+            note(f"The plan ended the script after step {number}, and has not checked what follows.")
         elif self.follows_optimizers and number:
-            rank.notes[f"The script ended after step {number}, which may be before its steady state."] = None
+            note(f"The script ended after step {number}, which may be before its steady state.")
         self._end(
             Outcome(
                 log=[event for at, event in enumerate(log) if at in step or isinstance(event, Posted | Wait)],
@@ -103,6 +102,6 @@ class Steps:
                 unsupported_ops=unsupported_ops,
                 guessed_at=list(rank.tensors.guessed_at),
                 left_alone=list(files.left_alone),
-                notes=list(rank.notes),
+                notes=self._notes,
             )
         )

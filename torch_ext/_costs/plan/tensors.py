@@ -98,7 +98,7 @@ class Tensors:
 
     def guess(self, tensor: Tensor) -> float:
         self.guessed_at[current_line()] = None
-        return block.guess if (block := self.memory.find(tensor)) else 1.0
+        return self._guess_of(tensor)
 
     def refuse(self, use: str) -> ValueNeeded:
         self.refusal = ValueNeeded(current_line(), use)

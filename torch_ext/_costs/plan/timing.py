@@ -107,22 +107,15 @@ def estimate(order: Order, hardware: Hardware) -> Estimate:
     ranks = list(spans.values()) or [[]]
     computes = [[span for span in each if isinstance(span.event, Compute)] for each in ranks]
     computing, busy = (statistics.fmean(map(_covered, each)) for each in (computes, ranks))
-    useful = statistics.fmean(sum(_useful_flops(span.event) for span in each) for each in ranks)
+    events = [span.event for each in ranks for span in each if isinstance(span.event, Compute)]
+    useful = sum(each.flops - each.recomputed_flops for each in events if each.phase != "optimizer")
     return Estimate(
         step_seconds=step,
         compute_seconds=computing,
         exposed_communication_seconds=max(0.0, busy - computing),
         idle_seconds=max(0.0, step - busy),
-        mfu=useful / (step * hardware.flops) if step else 0.0,
+        mfu=useful / len(ranks) / (step * hardware.flops) if step else 0.0,
         _spans=spans,
-    )
-
-
-def _useful_flops(event: Compute | Posted) -> int:
-    return (
-        event.flops - event.recomputed_flops
-        if isinstance(event, Compute) and event.phase != "optimizer"
-        else 0
     )
 
 

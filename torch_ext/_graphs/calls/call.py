@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as bindings
 
-from torch_ext._compat.dispatch import OpOverload, schema_of, tree_leaves
+from torch_ext._compat.dispatch import OpOverload, arguments_by_name, schema_of, tree_leaves
 from torch_ext._graphs.calls.callers import premul_factor
 from torch_ext._graphs.calls.forms import FORM_OF_OP, Form
 
@@ -128,8 +128,7 @@ _TAKE_ONE_TENSOR = {"all_reduce", "reduce", "broadcast", "send", "recv", "recv_a
 def read_call(op: OpOverload, args: Sequence[Any]) -> Call:
     """The dispatcher's arguments as a Call. Tracing must be paused, or reading the ReduceOp is recorded."""
     form = FORM_OF_OP[op]
-    # The dispatcher leaves out trailing arguments that have their default value, which is Call's as well.
-    named = {argument.name: value for argument, value in zip(schema_of(op).arguments, args, strict=False)}
+    named = arguments_by_name(op, args, {})  # What is left out has Call's default too.
     if form.kind == "barrier":
         outputs, inputs = [], []
     elif "tensors" in named:

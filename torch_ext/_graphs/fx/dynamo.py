@@ -200,11 +200,8 @@ def _variable_for(tx: Any, value: Any, origin: int) -> Any:
 
 def _build(build: Callable[..., Any], self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
     variable = build(self, value, *args, **kwargs)
-    return (
-        _adopted(variable, value)
-        if id(value) in _FUNCTIONS and not dynamo_api.takes_groups_as_inputs()
-        else variable
-    )
+    is_ours = id(value) in _FUNCTIONS and not dynamo_api.takes_groups_as_inputs()
+    return _adopted(variable, value) if is_ours else variable
 
 
 def _group_attribute(

@@ -15,9 +15,8 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 current_translator = InstructionTranslator.current_tx
 
 _CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan", "associative_scan")
-GETATTR = (
-    "tp_getattro_impl" if hasattr(variables.VariableTracker, "tp_getattro_impl") else "var_getattr"
-)  # 2.14
+# Renamed in torch 2.14.
+GETATTR = "tp_getattro_impl" if hasattr(variables.VariableTracker, "tp_getattro_impl") else "var_getattr"
 GROUP_VARIABLE = (
     getattr(distributed, "ProcessGroupVariable", None)  # Up to torch 2.11.
     or getattr(script_object, "TorchScriptObjectVariable", None)  # Up to 2.13.

@@ -10,12 +10,14 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import exc, variables
 from torch.fx import GraphModule
 
+from torch_ext._compat import temporary
 from torch_ext._compat.dispatch import tree_map_only
 from torch_ext._compat.functional import FUNCTIONAL_OPS
 from torch_ext._compat.groups import open_batches
-from torch_ext._graphs.fx import dynamo_api, reader
+from torch_ext._graphs.fx import dynamo_api
 from torch_ext._graphs.fx.functional import MARK
 from torch_ext._graphs.fx.ops import OPS
+from torch_ext._graphs.fx.reader import intercepting
 from torch_ext._graphs.fx.recorder import Recorder
 from torch_ext._graphs.fx.work import CapturedWork
 
@@ -65,16 +67,15 @@ class Frame(Recorder):
 
     def run(self, tx: Any, origin: int, function: Callable[[], Any]) -> Any:
         """Runs torch.distributed's code, and records the calls that it makes."""
-        token, known = _running.set(self), len(self.works)
+        known = len(self.works)
         try:
-            with tx.fake_mode, enable_python_dispatcher(), reader.intercepting():
+            with temporary.variable(_running, self), tx.fake_mode, enable_python_dispatcher(), intercepting():
                 return function()
         except exc.TorchDynamoException:
             raise
         except Exception as error:  # Eager then raises it, if it is one there.
             dynamo_api.break_graph(f"{type(error).__name__}: {error}")
         finally:
-            _running.reset(token)
             self._origins.update(dict.fromkeys(self.works[known:], origin))
 
     def stand_in(self, tx: Any, variable: Any) -> Any:
@@ -112,9 +113,8 @@ class Frame(Recorder):
                 "Only calls that have a functional form can be there"
             )
         args = tree_map_only((Tensor, SymInt), lambda value: self.variable_for(value).as_proxy(), args)
-        return self._value_of(
-            tx, dynamo_api.add_node(tx, op, args, kwargs, MARK if op in FUNCTIONAL_OPS else None)
-        )
+        mark = MARK if op in FUNCTIONAL_OPS else None
+        return self._value_of(tx, dynamo_api.add_node(tx, op, args, kwargs, mark))
 
     def _value_of(self, tx: Any, result: Any) -> Any:
         if isinstance(result, variables.BaseListVariable):

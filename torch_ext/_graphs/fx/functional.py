@@ -16,13 +16,7 @@ _aten: Any = torch.ops.aten
 
 def as_functional(call: Call, emit: Callable[..., Any]) -> list[Tensor] | None:
     """Emits `call` and returns the values of its outputs, or does nothing if it has no functional form."""
-    if (
-        call.async_op
-        or call.timeout_ms >= 0
-        or call.factor is not None
-        or not call.inputs
-        or not call.outputs
-    ):
+    if call.async_op or call.timeout_ms >= 0 or call.factor is not None or not (call.inputs and call.outputs):
         return None
     output, source = call.outputs[0], call.inputs[0]
     size, reduce_op = call.group.size(), call.reduce_op.lower()
@@ -30,10 +24,8 @@ def as_functional(call: Call, emit: Callable[..., Any]) -> list[Tensor] | None:
     def collective(name: str, tensor: Tensor, *arguments: Any) -> Tensor:
         if name != "all_reduce":  # That one makes a contiguous copy anyway.
             tensor = emit(_aten.contiguous.default, tensor)
-        started = emit(
-            getattr(torch.ops._c10d_functional, name).default, tensor, *arguments, call.group.group_name
-        )
-        return emit(functional.WAIT_TENSOR, started)
+        op = getattr(torch.ops._c10d_functional, name).default
+        return emit(functional.WAIT_TENSOR, emit(op, tensor, *arguments, call.group.group_name))
 
     def splits(tensor: Tensor, given: Sequence[int]) -> Sequence[int]:
         if given or isinstance(tensor.shape[0], int):

@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental import proxy_tensor
 
+from torch_ext._compat import temporary
 from torch_ext._compat.dispatch import mode_stack, tree_leaves
 from torch_ext._compat.functional import FUNCTIONAL_OPS
 from torch_ext._compat.imports import when_imported
@@ -39,10 +40,7 @@ traced = _Traced()
 class _ProxyRecorder(Recorder):
     def record(self, call: Call) -> Any:
         refuse_object_collective()
-        _forget_constants(
-            proxy_tensor.get_proxy_mode().tracer,  # type: ignore[union-attr]
-            call.outputs,
-        )
+        _forget_constants(proxy_tensor.get_proxy_mode(), call.outputs)
         return super().record(call)
 
 
@@ -64,11 +62,10 @@ def _trace(
     outer = _dry_runs.get()
     # A mode comes before the tracer, which would then record a dry run's answers in place of the calls.
     with modes_lifted(PretendingMode) as dry_runs, reader.intercepting(), _RECORDING:
-        token = _dry_runs.set([*(outer or []), *dry_runs])
         try:
-            module = trace(root, tracer, *rest, **named)
+            with temporary.variable(_dry_runs, [*(outer or []), *dry_runs]):
+                module = trace(root, tracer, *rest, **named)
         finally:
-            _dry_runs.reset(token)
             del _recorders[tracer]
     _require_completeness(module, recorder)
     if outer is None and not _is_inside_compile():
@@ -95,11 +92,12 @@ def _require_completeness(module: GraphModule, recorder: Recorder) -> None:
             )
 
 
-def _forget_constants(tracer: Any, arguments: Any) -> None:
+def _forget_constants(proxy_mode: Any, arguments: Any) -> None:
     """The tracer knows the value of a one-element torch.tensor(...), and works out what follows from it."""
-    slots = filter(None, map(tracer.tensor_tracker.get, tensors_in(arguments)))
+    tracker = proxy_mode.tracer.tensor_tracker
+    slots = filter(None, map(tracker.get, tensors_in(arguments)))
     if known := {slot.constant.untyped_storage()._cdata for slot in slots if slot.constant is not None}:
-        for slot in tracer.tensor_tracker.values():
+        for slot in tracker.values():
             if slot.constant is not None and slot.constant.untyped_storage()._cdata in known:
                 slot.constant = None
 
@@ -107,7 +105,7 @@ def _forget_constants(tracer: Any, arguments: Any) -> None:
 def _record_op(record: Callable[..., Any], proxy_mode: Any, func: Any, *rest: Any, **named: Any) -> Any:
     if func in _DEPEND_ON_PEERS:
         traced.calls += 1
-        _forget_constants(proxy_mode.tracer, (rest, named))
+        _forget_constants(proxy_mode, (rest, named))
     # On real tensors the op also runs, and then the dry runs must answer it.
     dry_runs = _dry_runs.get()
     if not dry_runs or func.namespace in ("aten", "prim", "prims") or is_faking():

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.jit._trace import ONNXTracedModule
 
+from torch_ext._compat import temporary
 from torch_ext._compat.copies import keep_bindings, keep_items, keep_values
 from torch_ext._compat.dispatch import outside_all_modes, tracer_paused
 from torch_ext._compat.patch import Patch
@@ -50,11 +51,10 @@ class _Count:
 
 def _trace(original: Callable[..., Any], traced: nn.Module, *args: Any, **kwargs: Any) -> Any:
     count = _Count(traced)
-    token = BEFORE_ANSWER.set(count.before_answer)
     try:
-        return original(traced, *args, **kwargs)
+        with temporary.variable(BEFORE_ANSWER, count.before_answer):
+            return original(traced, *args, **kwargs)
     finally:
-        BEFORE_ANSWER.reset(token)
         count.finish()
 
 

@@ -14,13 +14,7 @@ from torch import Tensor
 from torch.library import Library
 
 from torch_ext._compat import functional
-from torch_ext._compat.dispatch import (
-    OpOverload,
-    schema_of,
-    short_name,
-    tracer_paused,
-    tree_map_only,
-)
+from torch_ext._compat.dispatch import OpOverload, arguments_by_name, short_name, tracer_paused, tree_map_only
 from torch_ext._compat.functional import FUNCTIONAL_OPS
 from torch_ext._compat.groups import default_group, group_named
 from torch_ext._compat.imports import when_imported
@@ -100,7 +94,7 @@ def _trace_functional(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
             f"myext: {op.name()} is torch.compile's form of send and recv, and cannot be traced. "
             "Use dist.isend, dist.irecv or dist.batch_isend_irecv"
         )
-    named = dict(zip((argument.name for argument in schema_of(op).arguments), args, strict=False)) | kwargs
+    named = arguments_by_name(op, args, kwargs)
     group = named["group_name"]
     if isinstance(group, torch.ScriptObject):
         group = dist.ProcessGroup.unbox(group)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
 
+from torch_ext._compat import temporary
 from torch_ext._compat.dispatch import tracer_paused
-from torch_ext._compat.functional import is_dtensor
 from torch_ext._compat.patch import Patch
+from torch_ext._compat.tensors import is_dtensor
 from torch_ext._graphs.jit import graph
 from torch_ext._graphs.jit.callers import is_counting
 
@@ -64,9 +65,5 @@ _patch = Patch(
 
 @contextmanager
 def inlining_functions() -> Iterator[None]:
-    token = _inlining.set(True)
-    try:
-        with _patch:
-            yield
-    finally:
-        _inlining.reset(token)
+    with temporary.variable(_inlining, True), _patch:
+        yield

@@ -62,9 +62,8 @@ def record(name: str, *arguments: Any) -> Any:
 
 
 def bind_list(tensors: Sequence[Tensor], values: Value) -> None:
-    for tensor, value in zip(
-        tensors, _node("prim::ListUnpack", [values], len(tensors)).outputs(), strict=True
-    ):
+    unpacked = _node("prim::ListUnpack", [values], len(tensors))
+    for tensor, value in zip(tensors, unpacked.outputs(), strict=True):
         bind(tensor, value)
 
 

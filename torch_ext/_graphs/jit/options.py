@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from torch_ext._compat import temporary
 from torch_ext._graphs.calls.groups import ANY_RANK
 from torch_ext._graphs.calls.local import COMMUNICATE
 from torch_ext._graphs.jit.functions import inlining_functions
@@ -38,7 +39,7 @@ def trace_options(
     with ExitStack() as stack:
         for option, wanted in ((ANY_RANK, any_rank), (COMMUNICATE, communicate)):
             if wanted:
-                stack.callback(option.reset, option.set(True))
+                stack.enter_context(temporary.variable(option, True))
         if inline_functions:
             stack.enter_context(inlining_functions())
         yield

@@ -12,13 +12,7 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch.library import Library
 
-from torch_ext._compat.dispatch import (
-    OpOverload,
-    lookup_op,
-    schema_of,
-    short_name,
-    tree_map_only,
-)
+from torch_ext._compat.dispatch import OpOverload, arguments_by_name, lookup_op, short_name, tree_map_only
 from torch_ext._compat.tensors import tensors_in
 from torch_ext._costs.plan import patching
 from torch_ext._costs.plan.gpu.device import is_on_gpu
@@ -65,7 +59,7 @@ def _run(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     name, lower = short_name(op), torch.get_autocast_dtype("cuda")
     with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(_KEY)), torch._C.DisableTorchFunction():
         if name in FLOAT32_RESULT:
-            named = dict(zip((each.name for each in schema_of(op).arguments), args, strict=False)) | kwargs
+            named = arguments_by_name(op, args, kwargs)
             if named.get("dtype") is None and _is_eligible(args[0]):
                 named["dtype"] = torch.float32
             return op(**named)

@@ -87,10 +87,8 @@ def _is_capturing() -> bool:
 
 
 def _profile_the_cpu(original: Callable, *args: Any, **kwargs: Any) -> None:
-    original(
-        *args,
-        **{key: each for key, each in kwargs.items() if key not in ("use_device", "use_cuda", "use_cpu")},
-    )
+    devices = ("use_device", "use_cuda", "use_cpu")
+    original(*args, **{key: each for key, each in kwargs.items() if key not in devices})
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -173,9 +171,8 @@ def install(count: int, total_bytes: int, memory: Callable[[], Memory]) -> None:
         (torch._C, "_get_accelerator"): _always(torch.device("cuda")),
         (torch._C, "_cuda_clearCublasWorkspaces"): _nothing,
         (torch._C, "_ensureCUDADeviceGuardSet"): _nothing,
-        (vars(torch.backends.cudnn)["m"], "is_acceptable"): _always(
-            False
-        ),  # Recurrent layers would hand it their weights.
+        # Recurrent layers would hand it their weights.
+        (vars(torch.backends.cudnn)["m"], "is_acceptable"): _always(False),
         (torch.distributed, "is_nccl_available"): _always(True),
     }
     others |= {
@@ -189,8 +186,5 @@ def install(count: int, total_bytes: int, memory: Callable[[], Memory]) -> None:
     patching.replace(torch.cuda, "StreamContext", torch.cpu.StreamContext)
     _set_stream(default)
     torch.get_device_module.cache_clear()
-    for module in (
-        optimizer,
-        _foreach_utils,
-    ):  # They pick the foreach kernels only for the classes they know.
+    for module in (optimizer, _foreach_utils):  # They pick the foreach kernels only for classes they know.
         module._foreach_supported_types.append(FakeTensor)

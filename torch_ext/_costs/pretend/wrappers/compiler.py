@@ -4,9 +4,9 @@ Compiled code would hide its ops from a dispatch mode, and code compiled now wou
 """
 
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch._ops import HigherOrderOperator, OperatorBase
 from torch.export import _trace, exported_program
 from torch.nn.attention import flex_attention
 
+from torch_ext._compat import temporary
 from torch_ext._compat.dispatch import mode_stack
 from torch_ext._compat.modes import PretendingMode, is_capturing, modes_lifted, modes_replaced
 from torch_ext._compat.patch import Hooks, Patch
@@ -27,34 +28,23 @@ _EAGER = eval_frame.DynamoStance("force_eager")
 _DENSE = torch._C.DispatchKey.CompositeExplicitAutograd
 # Each is one kernel in a real program, whatever Python stands in for it in eager.
 _KERNELS = ("flex_attention", "triton_kernel_wrapper", "inductor_compiled_code", "call_torchbind")
-
-
-class _Thread(threading.local):
-    may_compile = False
-
-
-_thread = _Thread()
+_may_compile = ContextVar("may_compile", default=False)
 
 
 class _EagerStance:
     """Runs compiled functions eagerly in a dry run. torch.compiler.set_stance would on every thread."""
 
     def __getattr__(self, name: str) -> Any:
-        is_eager = current_snapshot() is not None and not _thread.may_compile
+        is_eager = current_snapshot() is not None and not _may_compile.get()
         return getattr(_EAGER if is_eager and not torch.compiler.is_exporting() else STANCE.original, name)
 
 
 @contextmanager
 def _compiling_score_mod(snapshot: Snapshot, original: Callable) -> Iterator[Any]:
     """Only dynamo finds the tensors that a score_mod captures, which would otherwise get no gradient."""
-    _thread.may_compile = torch.is_grad_enabled() and all(
-        mode.is_infra_mode() or mode.ignore_compile_internals() for mode in mode_stack()
-    )
-    try:
-        with original() as backend:
-            yield backend
-    finally:
-        _thread.may_compile = False
+    is_allowed = all(mode.is_infra_mode() or mode.ignore_compile_internals() for mode in mode_stack())
+    with temporary.variable(_may_compile, is_allowed and torch.is_grad_enabled()), original() as backend:
+        yield backend
 
 
 def _cond(
