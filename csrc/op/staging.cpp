@@ -39,7 +39,10 @@ DType plain_dtype(const at::Tensor& tensor) {
 void copy_elements(const at::Tensor& to, const at::Tensor& from) {
   const PlainTensorOps plain;
   const DType dtype = plain_dtype(to);
-  if (dtype == to.scalar_type() || to.is_conj() || to.is_neg() || from.is_conj() || from.is_neg()) {
+  const bool is_lazy = from.is_conj() || from.is_neg();
+  if (is_lazy && to.device() != from.device()) {
+    to.copy_(from.resolve_conj().resolve_neg());  // CUDA's copy would apply them twice to a strided tensor.
+  } else if (is_lazy || dtype == to.scalar_type() || to.is_conj() || to.is_neg()) {
     to.copy_(from);
   } else {
     to.view(dtype).copy_(from.view(dtype));

@@ -40,6 +40,10 @@ class PythonDeviceApi final : public DeviceApi {
     return call<at::Tensor>("open_shared", device, ticket);
   }
 
+  void release_shared(const std::string& ticket) override {
+    if (Py_IsInitialized() != 0) call<void>("release_shared", ticket);
+  }
+
   void collect_shared() override {
     if (Py_IsInitialized() != 0) call<void>("collect_shared");
   }

@@ -63,8 +63,6 @@ void Communicator::abort(const std::string& what) { failure().record(abandonment
 
 void Communicator::watch(WatchSettings settings) {
   history_.keep_at_least(settings.flight_records);
-  // The monitor's first heartbeat, so that a rank which is stopped before its first look is silent too.
-  if (topology().hosts() > 1) control_.progress.publish({});
   Monitor::of_this_process().add(watched_.emplace(std::move(settings), control_, history_,
                                                   router_.host().messages().protocol(), demand_, timeout_));
 }

@@ -57,6 +57,8 @@ Monitor& Monitor::of_this_process() {
 }
 
 void Monitor::add(WatchedGroup& group) {
+  // The first heartbeat, or a rank that is stopped before the first tick would never count as silent.
+  if (group.has_heartbeat()) group.control.progress.publish({});
   {
     const std::scoped_lock lock(tick_mutex_, dump_mutex_);
     if (!ticker_) {
@@ -131,7 +133,7 @@ void Monitor::publish_stalls() const {
     }
   }
   for (WatchedGroup* group : groups_) {
-    if (group->topology().hosts() == 1) continue;
+    if (!group->has_heartbeat()) continue;
     const auto [owner, wait] = by_job[group->settings.job];
     group->control.progress.publish(owner != nullptr ? owner->summarise(*wait) : Stall{});
   }

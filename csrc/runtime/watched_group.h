@@ -64,6 +64,7 @@ class WatchedGroup {
         demand_(demand) {}
 
   const Topology& topology() const { return control.topology; }
+  bool has_heartbeat() const { return topology().hosts() > 1; }  // On one host, /proc tells who is stopped.
   Mailbox& mailbox() const { return control.layout.mailbox(topology().local_rank()); }
 
   // Brings `waits` up to date.

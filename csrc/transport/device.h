@@ -27,6 +27,8 @@ class DeviceApi {
   virtual std::pair<at::Tensor, std::vector<std::string>> allocate_shared(c10::Device device,
                                                                           size_t bytes) = 0;
   virtual at::Tensor open_shared(c10::Device device, const std::string& ticket) = 0;
+  // For a ticket that its rank cannot open, or has died with. The memory stays until each is given up.
+  virtual void release_shared(const std::string& ticket) = 0;
   // Frees the shared memory that no rank uses any more.
   virtual void collect_shared() = 0;
 

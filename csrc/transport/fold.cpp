@@ -54,7 +54,8 @@ void fold_tensors(const kernels::Reduction& reduction, const std::vector<at::Ten
   };
   at::Tensor total = load(0);
   for (size_t index = 1; index < sources.size(); ++index) combine(kind, total, load(index));
-  if (reduction.divisor != 1) total.div_(reduction.divisor);
+  // CUDA would multiply by the reciprocal of a number, which rounds twice.
+  if (reduction.divisor != 1) total.div_(total.new_full({}, reduction.divisor));
   if (flips) total.bitwise_xor_(top_bit);
   out.view(type).copy_(total);
 }

@@ -89,7 +89,7 @@ class Call:
         if self.case.form not in REDUCTIONS or self.case.op in ("MIN", "MAX"):
             return 0
         if self.job.placement.rounds_once:
-            return 3 if self.job.placement.cuda and self.case.op == "AVG" else 0  # By the reciprocal.
+            return 0
         # Small floats: once in each of two hosts, once between the hosts, and once in the reference.
         return 4 if self.case.dtype.itemsize <= 2 and not self.job.placement.cuda else 2 * self.size
 

@@ -5,7 +5,6 @@ import torch
 from tests.reference import assert_same
 
 LAYOUTS = ("contiguous", "strided", "permuted", "channels_last", "padded_rows")
-INPUT_LAYOUTS = ("expanded", "neg", "conj")
 _MARGIN = 3  # Elements. It is odd, so the data is not aligned either.
 
 
@@ -15,7 +14,7 @@ def _strides(shape, layout):
         order.reverse()
     elif layout == "channels_last":
         order = order[:1] + order[2:] + order[1:2]
-    strides, step = [0] * len(shape), 2 if layout == "strided" else 1
+    strides, step = [0] * len(shape), 2 if layout.startswith("strided") else 1
     for dim in reversed(order):
         if layout == "expanded" and dim == len(shape) - 1:
             continue
@@ -43,7 +42,8 @@ class Guarded:
 
     def _view(self, memory):
         view = memory.view(self._values.dtype).as_strided(self._values.shape, self._strides, _MARGIN)
-        return {"neg": torch._neg_view, "conj": torch.conj}.get(self._layout, lambda view: view)(view)
+        lazily = {"neg": torch._neg_view, "conj": torch.conj}.get(self._layout.removeprefix("strided_"))
+        return lazily(view) if lazily else view
 
     def _fill(self, memory):
         part = (..., slice(1)) if self._layout == "expanded" else ...

@@ -70,19 +70,20 @@ def test_layouts_may_differ_by_rank_in_every_form(job):
 
 
 @on_every_rank
-def test_lazily_conjugated_inputs_count_as_their_values(job):
+def test_lazily_negated_and_conjugated_inputs_count_as_their_values(job):
     forms = filter(takes_complex_as_is, FORMS)
-    check(job, *(Case(form, dtype=torch.complex64, inputs=("conj", "strided")) for form in forms))
+    check(job, *(Case(form, dtype=torch.complex64, inputs=("conj", "strided_conj")) for form in forms))
+    check(job, *(Case(form, inputs=("strided_neg", "contiguous")) for form in PRIMITIVES))
 
 
 @pytest.mark.parametrize("async_op", [False, True], ids=["blocking", "async"])
 @on_every_rank
 def test_lazily_negated_and_conjugated_outputs_are_written(job, async_op):
     for form in PRIMITIVES:
-        case = Case(form, outputs=("neg", "contiguous"), root=0, async_op=async_op)
+        case = Case(form, outputs=("neg", "strided_neg"), root=0, async_op=async_op)
         check(job, case)
         if takes_complex_as_is(form):
-            check(job, replace(case, dtype=torch.complex64, outputs=("conj", "contiguous")))
+            check(job, replace(case, dtype=torch.complex64, outputs=("conj", "strided_conj")))
 
 
 @on_every_rank

@@ -1,6 +1,8 @@
 """The device buffer of ranks that share a GPU."""
 
 import logging
+import os
+import signal
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +13,7 @@ import torch.distributed as dist
 import torch_ext
 from tests.collectives.forms import PRIMITIVES, Case, check
 from tests.gpu.lateness import COUNT, on_late_streams, written_late
-from tests.jobs import new_group, on_every_rank
+from tests.jobs import new_group, on_every_rank, run_fresh
 from tests.placements import CUDA_SHARED, SHARED, SHARED_PAIR, placed
 from tests.reference import assert_same
 from tests.stand_in.device_api import LEFTOVER
@@ -99,6 +101,38 @@ def test_the_buffer_is_freed_with_its_group(job):
         during = in_use()
     assert in_use() <= before
     assert during > before or job.rank != 0
+
+
+def releases():
+    real = creator.DeviceApi.release_shared
+    return mock.patch.object(creator.DeviceApi, "release_shared", side_effect=real, autospec=True)
+
+
+@placed(SHARED, CUDA_SHARED)
+@on_every_rank
+def test_a_rank_gives_up_the_ticket_that_it_cannot_open(job):
+    with releases() as release, failing("open_shared", lambda _: job.rank == 1), new_group() as group:
+        job.check_group(group)
+    assert release.call_count == (job.rank == 1)
+
+
+@placed(SHARED, CUDA_SHARED)
+def test_the_owner_gives_up_the_tickets_of_a_dead_rank(placement):
+    def body(job):
+        job.init()
+        for count in (1, MIB):
+            dist.all_reduce(job.full(1, count))
+        dist.barrier()
+        if job.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(dist.DistBackendError, match="rank 1 died"):
+            dist.barrier()
+        with releases() as release:
+            dist.destroy_process_group()
+        assert not placement.cuda or torch.cuda.memory_allocated() < MIB
+        return release.call_count
+
+    assert run_fresh(placement, body, casualties=[1])[0] == 2  # For the bounce buffer and the last slots.
 
 
 @placed(SHARED_PAIR)

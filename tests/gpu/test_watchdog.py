@@ -92,3 +92,44 @@ def test_a_death_while_nccl_connects_raises(placement, first):
         torch.accelerator.synchronize()
 
     run_fresh(placement, body, casualties=[1])
+
+
+@on_any_nccl
+@pytest.mark.parametrize("rank_1_dies", [False, True], ids=["healthy", "death"])
+def test_a_live_graph_does_not_hold_up_destroy(placement, rank_1_dies):
+    def body(job):
+        job.init(timeout=600)
+        dist.all_reduce(tensor := job.full(1))
+        if placement.cuda:
+            graph = torch.cuda.CUDAGraph()
+            capture = torch.cuda.graph(graph, capture_error_mode="thread_local")
+        else:
+            stand_in.nccl_of().backend.is_held, capture = True, stand_in.capturing()
+        with capture:
+            dist.all_reduce(tensor)
+        dist.barrier()
+        if rank_1_dies and job.rank == 1:
+            kill_self()
+        if rank_1_dies:
+            with pytest.raises(dist.DistBackendError, match=r"rank 1 .*died"):
+                dist.barrier()
+        dist.destroy_process_group()
+        return job.full(2).sum().item()
+
+    assert run_fresh(placement, body, casualties=[1] * rank_1_dies)[0] == 8
+
+
+def test_peers_learn_of_a_destroy_in_which_nccl_waits_for_them():
+    def body(job):
+        job.init(timeout=600)
+        warm_up(job, None)
+        learnt = job_folder() / "learnt"
+        if job.rank == 1:
+            stand_in.nccl_of().backend.is_held = True
+            dist.destroy_process_group()
+            return learnt.exists()
+        with pytest.raises(dist.DistBackendError, match=r"rank 1 .*destroy"):
+            dist.all_reduce(job.full(1), async_op=True).wait(timedelta(seconds=600))
+        learnt.touch()
+
+    assert run_fresh(NCCL, body)[1]

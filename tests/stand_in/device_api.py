@@ -33,6 +33,9 @@ class StandIn(DeviceApi):
     def open_shared(self, device, ticket):
         return _map(device, ticket)
 
+    def release_shared(self, ticket):
+        pass  # The memory goes with its last mapping.
+
     def is_capturing(self, device):
         return native().is_capturing()
 

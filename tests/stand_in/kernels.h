@@ -47,6 +47,12 @@ inline at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blockin
   if (to.numel() == 0) return to;
   if (from.is_cpu() && !to.is_non_overlapping_and_dense())  // Only the first of the two steps blocks.
     return to.copy_(at::empty_like(to).copy_(from, non_blocking));
+  if (to.is_cpu() && !from.is_contiguous() && (from.is_conj() || from.is_neg())) {
+    const at::Tensor resolved = from.contiguous();  // CUDA's fault: it sets the bits again.
+    resolved._set_conj(from.is_conj());
+    resolved._set_neg(from.is_neg());
+    return copy(to, resolved, non_blocking);
+  }
   const c10::Stream source = current_stream((from.is_cpu() ? to : from).device());
   const c10::Stream target = current_stream((to.is_cpu() ? from : to).device());
   const at::Tensor& host = from.is_cpu() ? from : to;

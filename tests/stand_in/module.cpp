@@ -44,6 +44,7 @@ PYBIND11_MODULE(_stand_in, module) {
       .def_property_readonly("batch_is_open", &Nccl::batch_is_open);
   bind_flag(nccl, "connected", &Nccl::connected);
   bind_flag(nccl, "aborted", &Nccl::aborted);
+  bind_flag(nccl, "is_held", &Nccl::is_held);
   bind_flag(nccl, "bytes_sent", &Nccl::bytes_sent);
   bind_flag(nccl, "peers_addressed", &Nccl::peers_addressed);
   bind_flag(nccl, "allocator_requests", &Nccl::allocator_requests);

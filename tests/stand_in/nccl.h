@@ -57,6 +57,7 @@ class Nccl final : public c10d::Backend {
   // For tests.
   std::atomic<bool> connected{false};  // Eagerly.
   std::atomic<bool> aborted{false};
+  std::atomic<bool> is_held{false};  // Its end waits, as for a graph that captured a call, or for its peers.
   std::atomic<int> rejected_peer{-1};
   std::atomic<size_t> bytes_sent{0};       // To other ranks, by NCCL's algorithms.
   std::atomic<size_t> peers_addressed{0};  // In messages and all-to-alls, each of which takes a connection.
@@ -146,12 +147,14 @@ class Nccl final : public c10d::Backend {
     aborted = true;
     links_->abort();
     if (has_error_) std::this_thread::sleep_for(sleep_after_dump_);  // torch's destructor waits for that.
+    await_release();
   }
   void shutdown() override {
     std::unique_lock lock(mutex_);
     const std::vector<Pending> pending = pending_;
     lock.unlock();
     for (const Pending& call : pending) call.end.synchronize();
+    await_release();
   }
 
  private:
@@ -164,6 +167,9 @@ class Nccl final : public c10d::Backend {
     Clock::time_point deadline;
   };
 
+  void await_release() const {
+    while (is_held) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
   void connect(int communicator) {
     if (!communicators_.insert(communicator).second) return;
     std::vector<int> ranks(size_);

@@ -65,6 +65,10 @@ def _nccl_variables() -> dict[str, str]:
     }
 
 
+def _handle_in(ticket: str) -> Any:
+    return pickle.loads(base64.b64decode(ticket))
+
+
 @dataclass
 class DeviceApi:
     """One group's access to its GPU: the Python half of csrc/transport/device.h."""
@@ -92,8 +96,12 @@ class DeviceApi:
         return memory, ["", *(base64.b64encode(pickle.dumps(handle)).decode() for handle in handles)]
 
     def open_shared(self, device: torch.device, ticket: str) -> torch.Tensor:
-        storage = torch.UntypedStorage._new_shared_cuda(device.index, *pickle.loads(base64.b64decode(ticket)))
+        storage = torch.UntypedStorage._new_shared_cuda(device.index, *_handle_in(ticket))
         return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+    def release_shared(self, ticket: str) -> None:
+        _memory, _size, _offset, counters, counter, *_event = _handle_in(ticket)
+        torch.UntypedStorage._release_ipc_counter_cuda(counters, counter)
 
     def collect_shared(self) -> None:
         if torch.cuda.is_initialized():

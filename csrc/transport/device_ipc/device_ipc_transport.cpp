@@ -70,15 +70,18 @@ at::Tensor DeviceIpcTransport::share(size_t bytes, BootstrapChannel& channel) {
     trouble = trouble_in([&] { std::tie(memory, tickets) = api_.allocate_shared(device_, bytes); });
     // The allocator may have handed out memory that earlier work on this stream still uses.
     synchronize_current_stream(device_);
+    if (memory.defined()) tickets_.push_back(tickets);
   }
   const std::string ticket = channel.all_to_all(tickets).front();
   if (topology_.rank() != 0 && !ticket.empty()) {
     trouble = trouble_in([&] { memory = api_.open_shared(device_, ticket); });
+    if (!memory.defined()) api_.release_shared(ticket);
   }
   if (memory.defined() && memory.nbytes() != bytes) trouble = "it has the wrong size";
   const std::vector<std::string> troubles = channel.all_gather(trouble);
   const auto first = std::ranges::find_if_not(troubles, &std::string::empty);
   if (first == troubles.end()) return memory;
+  if (topology_.rank() == 0 && memory.defined()) tickets_.pop_back();
   throw Unavailable(topology_.spell(static_cast<int>(first - troubles.begin())) +
                     " cannot share device memory: " + *first);
 }
@@ -94,6 +97,7 @@ bool DeviceIpcTransport::reserve(const Signature& merged, BootstrapChannel& chan
   if (topology_.rank() != 0) slot_memory_.reset();
   channel.barrier();
   slot_memory_.reset();
+  if (topology_.rank() == 0) tickets_.resize(1);
   std::string cause;
   for (; capacity >= kSmallestSlot; slot_limit_ = capacity = round_down_to_line(capacity / 2)) {
     try {
@@ -161,6 +165,10 @@ void DeviceIpcTransport::close() {
   if (topology_.rank() == 0) {
     liveness_.leave();
     await_departure_of_peers();
+    for (int rank = 1; rank < topology_.size(); ++rank) {
+      if (liveness_.status(rank).presence != Presence::kDied) continue;
+      for (const std::vector<std::string>& tickets : tickets_) api_.release_shared(tickets[rank]);
+    }
   }
   finish();
   slot_memory_.reset();

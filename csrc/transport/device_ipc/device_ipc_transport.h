@@ -46,6 +46,8 @@ class DeviceIpcTransport final : public Transport {
   const c10::Device device_;
   DeviceSlots slots_;
   DeviceMessages messages_;
+  // On rank 0, by rank: those of the bounce buffer, and then of the slots.
+  std::vector<std::vector<std::string>> tickets_;
   at::Tensor bounce_memory_;
   std::unique_ptr<p2p::BounceBuffer> bounce_buffer_;
   at::Tensor slot_memory_;

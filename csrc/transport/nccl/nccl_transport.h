@@ -66,6 +66,7 @@ class NcclTransport final : public Transport, private Launcher {
   bool awaits(int rank, const RankStatus& peer);
   bool collectives_pending();
   void end_comms();
+  Duration patience_with_end();
 
   MessageContext context_;
   const c10::Device device_;

@@ -1,5 +1,8 @@
 // The part of NcclTransport that notices failures, and ends NCCL.
 
+#include <future>
+#include <thread>
+
 #include "transport/nccl/nccl_transport.h"
 
 namespace myext {
@@ -88,9 +91,26 @@ void NcclTransport::end_comms() {
     });
   }
   // All at once: each frees memory, which waits for the others' kernels, and may wait for its peers.
-  std::vector<std::future<void>> ends;
-  ends.reserve(open.size());
-  for (const auto& comm : open) ends.push_back(std::async(std::launch::async, [=] { comm->end(abort); }));
+  std::vector<std::pair<std::future<void>, std::thread>> ends;
+  for (const auto& comm : open) {
+    std::packaged_task<void()> task([=] { comm->end(abort); });
+    std::future<void> ended = task.get_future();
+    ends.emplace_back(std::move(ended), std::move(task));
+  }
+  const Clock::time_point start = Clock::now();
+  for (auto& [ended, thread] : ends) {
+    bool is_done = false;
+    while (!is_done && since(start) < patience_with_end())
+      is_done = ended.wait_for(kTick) == std::future_status::ready;
+    is_done ? thread.join() : thread.detach();
+  }
+}
+
+// NCCL's end, an abort too, waits until the program has dropped each graph that captured a call. It may also
+// wait for the host's other ranks, which may be waiting for this one in another group.
+Duration NcclTransport::patience_with_end() {
+  const std::scoped_lock lock(mutex_);
+  return captured_ || context_.control.failure.happened() ? 2s : 20s;
 }
 
 void NcclTransport::prepare_for_exit() {
@@ -101,6 +121,7 @@ void NcclTransport::prepare_for_exit() {
 
 void NcclTransport::close() {
   prepare_for_exit();
+  if (!comms().empty()) context_.control.liveness.leave();  // The peers must not wait for NCCL's end.
   end_comms();
 }
 
