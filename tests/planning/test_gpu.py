@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -181,6 +182,38 @@ def test_the_optimizers_temporaries_are_the_gpus():
         return round(torch_ext.plan(setup, 1).ranks[0].peak_bytes / (4 * 64 * 64)) - 4 * 8
 
     assert [temporaries(), temporaries(fused=True), temporaries(foreach=False)] == [8, 0, 3]
+
+
+def test_every_fused_optimizer_steps_under_the_bfloat16_hook():
+    def step(rank):
+        model = nn.parallel.DistributedDataParallel(nn.Linear(8, 8, bias=False).cuda())
+        model.register_comm_hook(None, default_hooks.bf16_compress_hook)
+        model(torch.randn(2, 8, device="cuda")).sum().backward()
+        for kind in (torch.optim.SGD, torch.optim.Adagrad, torch.optim.Adam, torch.optim.AdamW):
+            for rate in (0.1, torch.tensor(0.1)):
+                kind(model.parameters(), rate, fused=True).step()
+
+    calls = plan_of(step, 2, [0], warmup=0).ranks[0].collectives
+    assert [call.input_bytes for call in calls if call.kind == "all_reduce"] == [8 * 8 * 2]
+
+
+def test_the_gpu_has_every_property_that_torch_declares():
+    stubs = Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text()
+    names = re.findall(r"^    (\w+):", stubs.split("class _CudaDeviceProperties:")[1].split("\n\n")[0], re.M)
+    assert len(names) > 10
+    assert result_of(lambda: sorted({*names} - vars(torch.cuda.get_device_properties(0)).keys())) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_experts_by_grouped_products(dtype):
+    def step(rank):
+        tokens = torch.randn(16, 8, dtype=dtype, device="cuda", requires_grad=True)
+        weights = torch.randn(4, 8, 24, dtype=dtype, device="cuda", requires_grad=True)
+        counts = tokens[:, :4].argmax(1).int().histc(4, 0, 3)  # The CPU has no kernel for integers.
+        F.grouped_mm(tokens, weights, offs=counts.cumsum(0, dtype=torch.int32)).square().sum().backward()
+
+    forward = 2 * 16 * 8 * 24
+    assert plan_of(step, 1).ranks[0].flops == {"forward": forward, "backward": 2 * forward, "optimizer": 0}
 
 
 def test_sync_batch_norm_a_scaler_and_checkpointing_under_ddp():

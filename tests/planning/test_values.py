@@ -166,6 +166,48 @@ def test_the_loss_may_be_read_in_any_spelling_and_no_peer_runs_for_it():
     assert plan.guesses[0] in str(plan)
 
 
+def by_labels(logits, labels):
+    """Shapes that follow from the labels alone."""
+    keep, log_probs = labels > 1, logits[:, None].log_softmax(2)
+    lengths = torch.tensor([6]), keep.sum()[None].cpu()
+    return [
+        logits[keep],
+        logits[keep, :2],
+        logits[:, keep[:4]],
+        logits[keep[:, None].expand(6, 4)],
+        logits[keep, logits[0].argmax()[None]],
+        logits[labels < 0],
+        logits.masked_select(keep[:, None]),
+        labels.bincount(logits[:, 0].detach(), minlength=2),
+        *logits.tensor_split(labels[1:3].cpu()),
+        nn.functional.ctc_loss(log_probs, labels[keep][None], *lengths, reduction="none"),
+        nn.functional.ctc_loss(log_probs, labels[keep][None], [6], [3]),
+        nn.functional.ctc_loss(
+            log_probs[:, 0], labels[keep], *(each[0] for each in lengths), reduction="none"
+        ),
+    ]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_known_labels_may_select_from_unknown_activations(device):
+    def step(device):
+        logits = torch.randn(6, 4, device=device, requires_grad=True)
+        results = by_labels(logits, torch.tensor([0, 2, 3, 1, 0, 3], device=device))
+        assert {each.device for each in results} == {logits.device}
+        sum(each.sum() for each in results).backward()
+        with pytest.raises(IndexError):
+            logits[torch.tensor([True, False])]
+        return [[list(each.shape), str(each.dtype)] for each in (*results, logits.grad)]
+
+    plan, results = results_of(lambda rank: step(device))
+    assert (results[0], plan.guesses) == (step("cpu"), [])
+
+
+def test_a_lazy_module_is_refused_with_the_cure():
+    with pytest.raises(NotImplementedError, match=r"test_values\.py.*lazy module.*Give it its sizes"):
+        plan_of(lambda rank: nn.LazyLinear(2), 1)
+
+
 def received():
     x = torch.zeros(3) if dist.get_rank() == 0 else torch.randn(3)
     dist.broadcast(x, 1)
@@ -208,6 +250,9 @@ USES = [
     lambda x: torch.ones(9).split(x.long().tolist()),  # here
     lambda x: torch.ones(9).split(x.long().numpy().tolist()),  # here
     lambda x: torch.ones(1).repeat_interleave(torch.tensor([x.long().sum().item()])),  # here
+    lambda x: torch.ones(3).masked_select(x > 0),  # here
+    lambda x: torch.ones(9).tensor_split(x.long()),  # here
+    lambda x: x.long().bincount(torch.ones(3)),  # here
     lambda x: x.nonzero(),  # here
     lambda x: x.unique(),  # here
     lambda x: x.repeat_interleave(x.long()),  # here

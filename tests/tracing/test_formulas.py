@@ -119,6 +119,7 @@ ANYWHERE = {
     "projected_lstm": (lambda: nn.LSTM(3, 4, proj_size=2)(ones(5, 2, 3)), 10 * (16 * (3 + 2) + 4 * 2)),
     "lstm_cell": (lambda: nn.LSTMCell(3, 4)(ones(2, 3)), 2 * 16 * 7),
     "grouped_rows": (lambda: F.grouped_mm(half(16, 8), half(2, 8, 24), offs=offsets(8, 16)), 16 * 8 * 24),
+    "grouped_float32": (lambda: F.grouped_mm(ones(16, 8), ones(2, 8, 24), offs=offsets(8, 16)), 16 * 8 * 24),
     "grouped_columns": (lambda: F.grouped_mm(half(2, 16, 8), half(8, 24), offs=offsets(8, 24)), 16 * 8 * 24),
     "grouped_sums": (lambda: F.grouped_mm(half(8, 16), half(16, 24), offs=offsets(8, 16)), 8 * 16 * 24),
     "grouped_batch": (lambda: F.grouped_mm(half(2, 16, 8), half(2, 8, 24)), 2 * 16 * 8 * 24),

@@ -4,10 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from torch_ext._compat.modes import Mode
-from torch_ext._compat.tensors import is_wrapper
+from torch_ext._compat.tensors import has_values, is_wrapper
 from torch_ext._costs.counter import op_families, torch_ops
 from torch_ext._costs.counter.formulas import PER_ELEMENT, PRODUCTS, OpCall
+
+_GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,8 @@ class OpCounter(Mode):
         return self.run(func, args, kwargs)
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], operator: str = "") -> Any:
-        result = op(*args, **kwargs)
+        lacks_kernel = op is _GROUPED_PRODUCT and not has_values(args[0])
+        result = (torch_ops.grouped_product_without_values if lacks_kernel else op)(*args, **kwargs)
         is_free = torch_ops.is_free(op) and not torch_ops.registered_formula(op)
         if not is_free and not torch_ops.is_inferring_shapes():
             self._record(torch_ops.name_of(op), cost_of(op, args, kwargs, result, operator))

@@ -93,6 +93,14 @@ def is_free(op: Any) -> bool:
     )
 
 
+def grouped_product_without_values(
+    left: Tensor, right: Tensor, offs: Any = None, bias: Any = None, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """torch's meta kernel of `_grouped_mm` takes only bfloat16, unlike its real ones."""
+    groups = [len(left if offs is None else offs)] if left.dim() == right.dim() else []
+    return left.new_empty((*groups, left.size(-2), right.size(-1)), dtype=out_dtype)
+
+
 def is_inferring_shapes() -> bool:
     """Whether torch runs the current op only to learn about it."""
     return is_capturing() or any(frame.f_globals.get("__name__") == _SHAPE_INFERENCE for frame in frames())

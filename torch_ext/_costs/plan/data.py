@@ -4,7 +4,7 @@ import functools
 import os
 import zipfile
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from torch_ext._compat.tensors import has_values, is_wrapper
 from torch_ext._costs.plan import files, patching
 from torch_ext._costs.plan.gpu.device import GPU, translated
 from torch_ext._costs.plan.rank import Rank, active_rank
+from torch_ext._costs.plan.source_lines import current_line
 
 _FOR_GPU = "myext_is_for_gpu"
 """An attribute of a loaded storage."""
@@ -108,6 +109,12 @@ def _new_parameter(
     return original(cls, data, *args, **kwargs)
 
 
+def _refuse_lazy(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"myext: the code at {current_line()} makes a lazy module, which no plan can fill. Give it its sizes"
+    )
+
+
 def install() -> None:
     patching.wrap(
         {
@@ -123,4 +130,6 @@ def install() -> None:
     when_imported("safetensors", lambda module: patching.wrap({(module, "safe_open"): _safe_open}))
     new = nn.Parameter.__new__
     patching.replace(nn.Parameter, "__new__", staticmethod(lambda *a, **k: _new_parameter(new, *a, **k)))
+    for lazy in (nn.UninitializedParameter, nn.UninitializedBuffer):
+        patching.replace(lazy, "__new__", staticmethod(_refuse_lazy))
     collate.default_collate_fn_map[Tensor] = _collate

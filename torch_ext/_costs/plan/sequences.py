@@ -1,4 +1,4 @@
-"""Sequences of unequal lengths. torch reads batch sizes through a pointer, so those stay real."""
+"""Sequences and pieces of unequal lengths, which torch reads through a pointer. Batch sizes stay real."""
 
 from collections.abc import Callable
 from fractions import Fraction
@@ -8,15 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.library import Library
 
-from torch_ext._compat.dispatch import outside_all_modes
+from torch_ext._compat.dispatch import outside_all_modes, tree_leaves
 from torch_ext._costs.plan.guesses import Guess, ValueNeeded
 from torch_ext._costs.plan.source_lines import current_line
 
+_NO_REDUCTION = 0
 
-def _listed(sizes: Tensor) -> list[int]:
+
+def _listed(sizes: Tensor, use: str = "it packs sequences by their lengths") -> Any:
     listed = sizes.tolist()
-    if any(isinstance(size, Guess) for size in listed):
-        raise ValueNeeded(current_line(), "it packs sequences by their lengths")
+    if any(isinstance(size, Guess) for size in tree_leaves(listed)):
+        raise ValueNeeded(current_line(), use)
     return listed
 
 
@@ -43,6 +45,22 @@ def _pad(
     padded = data.new_full((max(length, len(sizes)) * sizes[0], *data.shape[1:]), padding)
     padded = padded.index_copy(0, torch.tensor(rows).to(data.device), data).unflatten(0, (-1, sizes[0]))
     return padded.transpose(0, 1) if batch_first else padded, _transposed(sizes)
+
+
+def _split(input: Tensor, places: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    return input.tensor_split(_listed(places, "it splits a tensor there"), dim)
+
+
+def _ctc_loss(log_probs: Tensor, targets: Tensor, steps: Any, lengths: Any, *options: Any) -> Tensor:
+    """Only the shapes and what is saved matter, since a loss has no values."""
+    sizes = (each if isinstance(each, list) else _listed(each.flatten()) for each in (steps, lengths))
+    batch = log_probs if log_probs.dim() == 3 else log_probs.unsqueeze(1)
+    losses = torch.ops.aten._ctc_loss.default(batch, targets.to(batch.device), *sizes)[0]
+    return losses if options[1:2] == (_NO_REDUCTION,) and batch is log_probs else losses.sum()
+
+
+def _ctc_gradient(gradient: Tensor, log_probs: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(log_probs)
 
 
 def unpadded_share(
@@ -79,9 +97,13 @@ def unpadded_share(
 KERNELS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten._pack_padded_sequence.default: _pack,
     torch.ops.aten._pad_packed_sequence.default: _pad,
+    torch.ops.aten.tensor_split.tensor_indices_or_sections: _split,
+    torch.ops.aten.ctc_loss.IntList: _ctc_loss,
+    torch.ops.aten.ctc_loss.Tensor: _ctc_loss,
 }
 
 
 def install(library: Library) -> None:
     for op, kernel in KERNELS.items():
         library.impl(op, kernel, "AutogradCPU", allow_override=True)
+    library.impl("_ctc_loss_backward", _ctc_gradient, "Meta", allow_override=True)

@@ -13,7 +13,7 @@ from torch_ext._compat.dispatch import short_name, tree_map_only
 from torch_ext._compat.tensors import has_values, tensors_in
 from torch_ext._costs.counter.op_families import may_be_heavy
 from torch_ext._costs.counter.torch_ops import name_of
-from torch_ext._costs.plan import values
+from torch_ext._costs.plan import shapes, values
 from torch_ext._costs.plan.events import Compute
 from torch_ext._costs.plan.gpu.device import GPU, cuda, device_of, is_on_gpu
 from torch_ext._costs.plan.guesses import ValueNeeded, guess_after
@@ -150,11 +150,24 @@ class Tensors:
         if (known := self.read(after)) is not None:
             device = device_of(next(tensors_in(*args)))
             return tree_map_only(Tensor, lambda real: self._fake_of(real, device, during), known[-1])
+        if op in shapes.RULES and (metas := self._by_rule(shapes.RULES[op], args)) is not None:
+            device = device_of(args[0])
+            return tree_map_only(Tensor, lambda t: self.empty(t.shape, t.dtype, device, during), metas)
         if op in _COMPARES_ALL:
             return self.guess(args[0]) == self.guess(args[1])
         if op is _NUMBER_IN and (args[0].is_floating_point() or args[0].dtype == torch.bool):
             return (float if args[0].is_floating_point() else bool)(self.guess(args[0]))
         raise self.refuse(f"it needs the result of {op}") from None
+
+    def _by_rule(self, rule: shapes.Rule, args: Sequence[Any]) -> Any:
+        known = {id(tensor): self.read(self.lazy(tensor)) for tensor in tensors_in(rule.deciding(args))}
+        if any(value is None for value in known.values()):
+            return None
+
+        def stand_in(tensor: Tensor) -> Tensor:
+            return known.get(id(tensor), torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+
+        return rule.result(*tree_map_only(Tensor, stand_in, args))
 
     def _fake_of(self, real: Tensor, device: torch.device, during: Compute | None) -> Tensor:
         fake = self.empty(real.shape, real.dtype, device, during)

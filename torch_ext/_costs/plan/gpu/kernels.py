@@ -10,11 +10,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, _meta_registrations
 from torch._C import DispatchKey
 from torch.library import Library
 
-from torch_ext._costs.plan.gpu.device import is_on_gpu
+from torch_ext._costs.counter.torch_ops import grouped_product_without_values
+from torch_ext._costs.plan import patching
+from torch_ext._costs.plan.gpu.device import GPU, is_on_gpu
+from torch_ext._costs.pretend.fakes import FakeTensor
 
 _aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
@@ -144,8 +147,9 @@ def _batch_norm_sums(
     return tuple(_per_channel(input) if each else None for each in (statistics, statistics, *of_weights))
 
 
-# SyncBatchNorm's ops exist only for GPUs.
 _SHAPES: dict[str, Callable[..., Any]] = {
+    "_grouped_mm": grouped_product_without_values,
+    # SyncBatchNorm's ops exist only for GPUs.
     "batch_norm_stats": lambda input, eps: (_per_channel(input), _per_channel(input)),
     "batch_norm_gather_stats_with_counts": lambda input, *_: (_per_channel(input), _per_channel(input)),
     "batch_norm_elemt": lambda input, *_: torch.empty_like(input),
@@ -154,7 +158,13 @@ _SHAPES: dict[str, Callable[..., Any]] = {
 }
 
 
+def _device_hint(original: Callable, tensor: Any) -> str:
+    """torch's meta kernels ask it whose shapes and checks to apply."""
+    return "cuda" if isinstance(tensor, FakeTensor) and tensor.fake_device == GPU else original(tensor)
+
+
 def install(library: Library) -> None:
+    patching.wrap({(_meta_registrations, "device_hint"): _device_hint})
     for op in _ON_GPU:
         library.impl(op, kernel_for(op), "AutogradCPU", allow_override=True)
     # With a kernel of its own the op gets the GPU's formula for its gradient, which saves `input` and `rstd`.
@@ -162,3 +172,7 @@ def install(library: Library) -> None:
     library.impl(fused, functools.partial(_composite, fused), "CPU", allow_override=True)
     for name, shapes in _SHAPES.items():
         library.impl(name, shapes, "Meta", allow_override=True)
+    for optimizer in ("sgd", "adagrad", "adam", "adamw"):  # They work in place, and torch has only some.
+        packet = getattr(_aten, f"_fused_{optimizer}_")
+        for overload in packet.overloads():
+            library.impl(getattr(packet, overload), lambda *_, **__: None, "Meta", allow_override=True)

@@ -13,6 +13,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
+from torch_ext._compat import temporary
 from torch_ext._compat.dispatch import outside_all_modes
 from torch_ext._compat.patch import Hooks
 from torch_ext._costs.plan import patching
@@ -91,6 +92,12 @@ def _profile_the_cpu(original: Callable, *args: Any, **kwargs: Any) -> None:
     original(*args, **{key: each for key, each in kwargs.items() if key not in devices})
 
 
+def _as_cuda_build(original: Callable, *args: Any, **kwargs: Any) -> Any:
+    """Not for good, since libraries would then load their CUDA binaries."""
+    with temporary.attribute(torch.version, "cuda", torch.version.cuda or "12.8"):
+        return original(*args, **kwargs)
+
+
 def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
@@ -110,7 +117,11 @@ def install(count: int, total_bytes: int, memory: Callable[[], Memory]) -> None:
     properties = SimpleNamespace(
         name="myext pretend GPU", major=8, minor=0, total_memory=total_bytes, multi_processor_count=108,
         max_threads_per_multi_processor=2048, warp_size=32, gcnArchName="", uuid=uuid.UUID(int=0),
-        is_integrated=0, is_multi_gpu_board=0, L2_cache_size=40 << 20,
+        is_integrated=0, is_multi_gpu_board=0, L2_cache_size=40 << 20, clock_rate=1_410_000,
+        memory_clock_rate=1_593_000, memory_bus_width=5120, shared_memory_per_block=48 << 10,
+        shared_memory_per_block_optin=163 << 10, shared_memory_per_multiprocessor=164 << 10,
+        max_threads_per_block=1024, regs_per_multiprocessor=1 << 16, xcc_count=None,
+        pci_domain_id=0, pci_bus_id=0, pci_device_id=0,
     )  # fmt: skip
 
     def statistics(*args: Any, **kwargs: Any) -> dict[str, int]:
@@ -180,6 +191,7 @@ def install(count: int, total_bytes: int, memory: Callable[[], Memory]) -> None:
     }
     patching.wrap({key: lambda _, *a, _each=each, **k: _each(*a, **k) for key, each in others.items()})
     patching.wrap({(torch.autograd.profiler.profile, "__init__"): _profile_the_cpu})
+    patching.wrap({(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook"): _as_cuda_build})
     for owner in (torch, torch.cuda, torch.cuda.streams):
         patching.replace(owner, "Stream", Stream)
         patching.replace(owner, "Event", Event)
