@@ -45,7 +45,7 @@ def under_torchrun() -> bool:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_argument_group("what to measure", 'Lists take commas or spaces, or the word "all".')
     for flag, text in (
-        ("--ops", f"{', '.join(OPS)} (default: the first three)"),
+        ("--ops", f"{', '.join(OPS)}, ddp, programs (default: the first three)"),
         ("--sizes", "bytes of each rank's input, as in 4, 64KiB or 1m (default: 4k 64k 1m 16m 64m)"),
         ("--dtypes", "fp32, bf16, fp16 (default: fp32)"),
         ("--modes", "sync, async (default: sync)"),
