@@ -112,17 +112,20 @@ torch 2.13.0
 Microseconds per call: the median over 3 rounds of the slowest rank, +- half the interquartile range.
 size: each rank's input. GB/s: myext's bus bandwidth. copy: a local copy. noop: a do-nothing backend.
 
-                          size       myext         gloo     openmpi        copy  GB/s
-all_reduce float32 sync  4 KiB  10.0 +-10%  2,000  +-0%           -  1.00  +-0%  0.41
-                         1 MiB   100  +-0%   50.0  +-0%           -  40.0  +-0%  10.5
-barrier sync                    5.00  +-0%    100  +-0%  1.00  +-0%           -     -
+| operation               |  size |      myext |        gloo |    openmpi |       copy | GB/s |
+| ----------------------- | ----- | ---------- | ----------- | ---------- | ---------- | ---- |
+| all_reduce float32 sync | 4 KiB | 10.0 +-10% | 2,000  +-0% |          - | 1.00  +-0% | 0.41 |
+|                         | 1 MiB |  100  +-0% |  50.0  +-0% |          - | 40.0  +-0% | 10.5 |
+| barrier sync            |       | 5.00  +-0% |   100  +-0% | 1.00  +-0% |          - |    - |
 
-times faster than gloo         4 KiB  1 MiB
-all_reduce float32 sync          200   0.50
-barrier sync             20.0
+| times faster than gloo  |      | 4 KiB | 1 MiB |
+| ----------------------- | ---- | ----- | ----- |
+| all_reduce float32 sync |      |   200 |  0.50 |
+| barrier sync            | 20.0 |       |       |
 
-times faster than openmpi
-barrier sync               0.20""",
+| times faster than openmpi |      |
+| ------------------------- | ---- |
+| barrier sync              | 0.20 |""",
     )
 
 

@@ -20,7 +20,7 @@ from torch_ext._cli.bench.plan import (
     PROGRAMS,
     SIZED_OPS,
     Plan,
-    format_size,
+    exact_size,
 )
 from torch_ext._cli.usage import UsageError, why_unwritable
 
@@ -177,7 +177,7 @@ def _check_memory(plan: Plan) -> None:
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > installed:
         raise UsageError(
-            f"--sizes: {format_size(max(plan.sizes))} on {plan.ranks} ranks needs about "
+            f"--sizes: {exact_size(max(plan.sizes))} on {plan.ranks} ranks needs about "
             f"{needed / 2**30:.0f} GiB of memory, and this host has {installed / 2**30:.0f}"
         )
 

@@ -14,7 +14,8 @@ LIMITS = ("copy", "noop")
 PEERS = ("myext", *RIVALS, *LIMITS)
 
 
-def format_size(size: int) -> str:
+def exact_size(size: int) -> str:
+    """Never rounded, since it names a row."""
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if size % scale == 0:
             return f"{size // scale} {unit}"
@@ -36,7 +37,7 @@ class Case:
         return " ".join(filter(None, (self.op, self.dtype, self.mode)))
 
     def __str__(self) -> str:
-        return f"{self.series} {format_size(self.size)}" if self.size else self.series
+        return f"{self.series} {exact_size(self.size)}" if self.size else self.series
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from torch_ext._cli.bench.plan import LIMITS, PEERS, format_size
+from torch_ext._cli.bench.plan import LIMITS, PEERS, exact_size
 from torch_ext._cli.bench.report import Result, Setup, by_series
 
 _COLOURS = dict(zip(PEERS, ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#555555", "#aaaaaa"), strict=True))
@@ -38,7 +38,7 @@ def _draw_curves(axes: Axes, series: Sequence[Result]) -> None:
         lows, highs = ([timing.quartiles[end] * 1e6 for timing in timings] for end in (0, 1))
         axes.fill_between(sizes, lows, highs, color=_COLOURS[peer], alpha=0.2, linewidth=0)
     ticks = sizes[:: math.ceil(len(sizes) / _MAX_TICKS)]
-    axes.set_xticks(ticks, [format_size(size) for size in ticks], fontsize="small")
+    axes.set_xticks(ticks, [exact_size(size) for size in ticks], fontsize="small")
     axes.minorticks_off()
     axes.grid(alpha=0.3)
     if series[0].timings:

@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch_ext._cli.bench.plan import LIMITS, PEERS, RIVALS, Case, format_size
-from torch_ext._text import grouped
+from torch_ext._cli.bench.plan import LIMITS, PEERS, RIVALS, Case, exact_size
+from torch_ext._text import grouped, table
 
 FORMAT_VERSION = 1  # Raise it when a JSON field is removed or changes its meaning.
 
@@ -120,10 +120,10 @@ def as_json(setup: Setup, results: Sequence[Result]) -> str:
 
 def _times_table(results: Sequence[Result]) -> str:
     peers = [peer for peer in PEERS if any(peer in result.timings for result in results)]
-    rows = [["", "size", *peers, "GB/s"]]
+    rows = [["operation", "size", *peers, "GB/s"]]
     for name, series in by_series(results).items():
         for result in series:
-            size = format_size(result.case.size) if result.case.size else ""
+            size = exact_size(result.case.size) if result.case.size else ""
             times = [str(result.timings.get(peer, "-")) for peer in peers]
             rows.append(
                 [name if result is series[0] else "", size, *times, _number(result.bus_bandwidth("myext"))]
@@ -134,7 +134,7 @@ def _times_table(results: Sequence[Result]) -> str:
 def _speedup_table(rival: str, results: Sequence[Result]) -> str:
     """Operations without a size have one figure, which goes in a column without a heading."""
     sizes = sorted({result.case.size or 0 for result in results})
-    rows = [[f"times faster than {rival}", *(format_size(size) if size else "" for size in sizes)]]
+    rows = [[f"times faster than {rival}", *(exact_size(size) if size else "" for size in sizes)]]
     for name, series in by_series(results).items():
         speedups = {result.case.size or 0: _number(result.speedup(rival)) for result in series}
         rows.append([name, *(speedups.get(size, "") for size in sizes)])
@@ -148,8 +148,5 @@ def _number(value: float | None) -> str:
 
 
 def _align(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-        for label, *cells in rows
-    )
+    header, *body = map(tuple, rows)
+    return "\n".join(table(header, body, header[:1]))
