@@ -1,9 +1,42 @@
+import gc
+
 import pytest
 import torch
 
 from tests.jobs import Job
 
+# These files start first, so that no worker is left alone with one at the end.
+_LONGEST = (
+    "test_core",
+    "test_upstream",
+    "test_bench",
+    "test_install",
+    "test_forms",
+    "test_costs",
+    "test_deaths",
+    "test_real_link",
+    "test_survive",
+    "test_compile",
+    "test_timeouts",
+    "test_soak",
+    "test_replay",
+)
 _standing_jobs = {}  # At most one, which ends with the last test in a row that uses it.
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the groups that have the most tests.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What this imports stays for good, so the garbage collector need not walk it again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)  # xdist reads the groups in this hook too.
@@ -13,7 +46,7 @@ def pytest_collection_modifyitems(items):
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA or ROCm device"))
     # The tests of one placement run back to back, so that its job starts once.
-    items.sort(key=_job_of)
+    items.sort(key=lambda item: (not _job_of(item), _job_of(item) or item.path.stem not in _LONGEST))
     for item in items:
         # Under xdist, tests that share a job or a module's fixtures stay in one worker.
         item.add_marker(pytest.mark.xdist_group(_job_of(item) or item.path.stem))

@@ -78,12 +78,16 @@ def _collect(pipes, casualties, deadline):
     return [results.get(rank) for rank in range(len(pipes))]
 
 
-def run_ranks(body, world_size, *, backend="myext", env=None, casualties=(), group_timeout=60, timeout=120):
+def run_ranks(
+    body, world_size, *, backend="myext", env=None, casualties=(), group_timeout=60, timeout=120, cold=False
+):
     """Calls `body(rank)` on each rank and returns the results in rank order.
 
     `body` may be a closure. `backend=None` leaves the group to the body. `env` is a dict, or a function from
     the rank to one. `casualties` are ranks that the test kills or stops: their result is None.
+    `cold` ranks are new interpreters, which take seconds to start but have loaded neither our module nor UCX.
     """
+    context = multiprocessing.get_context("spawn") if cold else _CONTEXT
     deadline = time.monotonic() + timeout
     pickled_body = cloudpickle.dumps(body)
     processes, pipes = [], []
@@ -93,9 +97,9 @@ def run_ranks(body, world_size, *, backend="myext", env=None, casualties=(), gro
                 extra = env(rank) if callable(env) else env or {}
                 usual = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_FR_DUMP_TEMP_FILE": f"{folder}/flight-record-"}
                 environment = {**os.environ, **usual, **extra}
-                pipe, child_end = _CONTEXT.Pipe()
+                pipe, child_end = context.Pipe()
                 job = (pickled_body, rank, world_size, backend, group_timeout, environment, folder, child_end)
-                processes.append(_CONTEXT.Process(target=_rank_main, args=job))
+                processes.append(context.Process(target=_rank_main, args=job))
                 processes[-1].start()
                 child_end.close()
                 pipes.append(pipe)

@@ -62,7 +62,6 @@ def test_alone_it_describes_the_installation_and_checks_two_ranks():
     assert lines(result, "cuda checks") == [ALL_CHECKS] * torch.cuda.is_available()
 
 
-@pytest.mark.slow
 def test_under_torchrun_one_rank_reports_for_all():
     result = run_command([*TORCHRUN, "--nproc-per-node=3", *DOCTOR], MYEXT_HOST_ID="here")
     assert lines(result, "host") == ["here: ranks 0, 1, 2"]
@@ -173,6 +172,7 @@ def test_a_damaged_module_fails_with_the_cure(tmp_path):
     damaged.write_text("not a library")
 
     def use_damaged(rank):
+        del sys.modules["torch_ext._C"]
         return mock.patch.object(loader, "ensure_built", return_value=loader.Build("cached", damaged))
 
     assert_fails(run_on_ranks(1, patch=use_damaged)[0], "could not load the C++ module", f"Delete {damaged}")

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import torch_ext
 from tests.ranks import init_group, run_ranks
 from tests.torchscript import needs_torchscript
 from tests.tracing.jobs import Calls
@@ -68,6 +69,10 @@ def shared(x):
 
 def run_changed(change, body):
     def main(rank):
+        # The ranks' server has imported some of these, before the change.
+        for name in [name for name in sys.modules if name.startswith("torch_ext._graphs")]:
+            del sys.modules[name]
+        vars(torch_ext).pop("_graphs", None)
         change()
         init_group(0, 1)
         return body()

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 
 from torch_ext._backend import creator  # noqa: F401 - once, rather than in every rank
+from torch_ext._backend.network import ucx
 
 ENDINGS = {}
 kept = []
@@ -150,6 +151,8 @@ def run_rank(name, rank, host, folder):
 
 def main(folder, placement, *names):
     folder = Path(folder)
+    if os.environ.get("MYEXT_NETWORK") == "ucx":
+        ucx.find_library()
     gc.freeze()  # Or each rank's last collection copies all of torch's objects.
     ranks = {
         name: [os.fork() or run_rank(name, rank, host, folder) for rank, host in enumerate(placement)]

@@ -65,6 +65,7 @@ def test_without_ucx_auto_takes_gloo_and_ucx_is_an_error(lacking):
     def body(rank):
         if rank in lacking:
             ucx._SONAME = "libabsent.so.0"
+            ucx.find_library.cache_clear()
         with warnings.catch_warnings(record=True) as caught:
             init_group(rank, 2)
         dist.barrier()
@@ -116,7 +117,7 @@ def test_ucx_leaves_signals_and_the_environment_alone():
         dist.barrier()
         assert snapshot() == before
 
-    run_placed(body, "ab", backend=None, env={"MYEXT_NETWORK": "ucx"})
+    run_placed(body, "ab", backend=None, env={"MYEXT_NETWORK": "ucx"}, cold=True)
 
 
 def test_ucx_does_not_start_the_gpus_driver(tmp_path):
@@ -139,7 +140,7 @@ def test_ucx_does_not_start_the_gpus_driver(tmp_path):
                 init_group(rank, 2)
         return ctypes.c_int.in_dll(driver, "starts").value > 0
 
-    assert run_placed(body, "ab", backend=None, env={"MYEXT_NETWORK": "ucx"}) == [False, True]
+    assert run_placed(body, "ab", backend=None, env={"MYEXT_NETWORK": "ucx"}, cold=True) == [False, True]
 
 
 def test_ucx_connects_on_first_need():
@@ -181,7 +182,6 @@ def test_both_engines_give_the_same_bits(placement_of_ranks):
     assert len({digest for pair in results for digest in pair}) == 1
 
 
-@pytest.mark.slow
 def test_a_death_while_gloo_connects_leaves_nothing_behind():
     """Of two ranks the one with the lower port waits for the other, so there are several victims."""
     victims = range(3, 8)
@@ -219,7 +219,6 @@ def test_our_declarations_match_the_headers_of_ucx():
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.slow
 def test_the_set_up_values_of_1024_hosts_pass_a_tcp_store():
     """Rank 0 and the last of 8,192 ranks are real. The others only leave their entries in the store."""
     size = 8192
@@ -239,8 +238,8 @@ def test_the_set_up_values_of_1024_hosts_pass_a_tcp_store():
         ThreadPoolExecutor() as pool,
     ):
         token, others = server.get("token").decode(), range(1, size - 1)
-        entries = [json.dumps({"rank": rank, "nonce": "", "value": values[rank]}) for rank in others]
-        server.multi_set([f"{token}/1/{rank}" for rank in others], entries)
+        for rank in others:  # One multi_set of them all takes the store ten seconds.
+            server.set(f"{token}/1/{rank}", json.dumps({"rank": rank, "nonce": "", "value": values[rank]}))
         gathered = pool.submit(last.all_gather, lambda: values[-1])
         server.wait([f"{token}/1/{size - 1}"])
         assert root.all_gather(lambda: values[0]) == gathered.result() == values
