@@ -6,7 +6,6 @@ from tests.soak import kill_once, shrink_repeatedly, soak
 
 
 @pytest.mark.parametrize(("hosts", "operations"), [(1, 7000), (3, 700)])
-@pytest.mark.slow
 def test_random_traffic_gives_the_right_results(hosts, operations):
     soak(operations, seed=1, hosts=hosts)
 

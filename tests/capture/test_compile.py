@@ -51,7 +51,7 @@ def differentiated(x):
     return Shift.apply(saved_for_backward * viewed) + twice
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_gradients_and_the_calls_of_backward_are_eagers(backend):
     def body(rank):
         x = sample(rank, 0).double()
@@ -93,7 +93,6 @@ def test_one_graph_serves_all_sizes():
     assert run_job(body) == [1, 1]
 
 
-@pytest.mark.slow
 def test_inductor_leaves_compute_between_a_call_and_its_wait_and_the_calls_in_order():
     def overlapped(x):
         first, second = reduced(x), x.clone()

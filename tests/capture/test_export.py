@@ -44,7 +44,6 @@ EXPORTERS = {
 }
 
 
-@pytest.mark.slow
 def test_programs_from_a_dry_run_find_their_groups_in_the_real_job():
     def export_all(_):
         files = []
@@ -207,7 +206,6 @@ print(dict(vars(dist.ProcessGroup)) == methods)
 """
 
 
-@pytest.mark.slow
 def test_a_fresh_process_runs_the_stored_program_and_imports_no_compiler_before(tmp_path):
     def body(rank):
         if rank == 0:

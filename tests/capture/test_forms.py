@@ -14,10 +14,6 @@ from .tools import TOOLS, calls_made, run_job
 JOBS = [*(("myext", tool) for tool in TOOLS), ("gloo", "make_fx")]
 
 
-def marks_of(tool):
-    return [pytest.mark.slow] * (tool in ("inductor", "export"))
-
-
 def names_on(backend):
     return [name for name in FORMS if backend != "gloo" or name not in NOT_ON_GLOO]
 
@@ -67,11 +63,7 @@ def results_of(backend, tool):
 
 @pytest.mark.parametrize(
     ("backend", "tool", "form"),
-    [
-        pytest.param(backend, tool, form, marks=marks_of(tool))
-        for backend, tool in JOBS
-        for form in names_on(backend)
-    ],
+    [(backend, tool, form) for backend, tool in JOBS for form in names_on(backend)],
 )
 def test_a_captured_form_gives_eagers_result(backend, tool, form):
     exact = {} if tool == "inductor" else {"rtol": 0, "atol": 0}  # Its own arithmetic rounds differently.
@@ -79,7 +71,7 @@ def test_a_captured_form_gives_eagers_result(backend, tool, form):
         torch.testing.assert_close(found[form], expected[form], **exact)
 
 
-@pytest.mark.parametrize("tool", [pytest.param(tool, marks=marks_of(tool)) for tool in TOOLS])
+@pytest.mark.parametrize("tool", TOOLS)
 def test_a_captured_program_makes_as_many_calls_as_eager(tool):
     for (_, expected), (_, found) in results_of("myext", tool):
         assert found == expected > 0

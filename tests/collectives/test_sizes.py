@@ -48,7 +48,6 @@ def test_outputs_so_large_that_they_bypass_the_cache(job):
 
 
 @placed(PAIR)
-@pytest.mark.slow
 def test_more_elements_than_fit_an_int32(placement):
     count = 2**31 + 4099
 

@@ -20,9 +20,10 @@ PRINTED = {
     "with_a_forked_child_that_exits_first": "",
     "with_collectives_in_an_exit_handler": "2.0\n",
 }
+JOBS = [("aa", "auto"), ("ab", "ucx"), pytest.param(("ab", "gloo"), marks=pytest.mark.slow)]
 
 
-@pytest.fixture(scope="module", params=[("aa", "auto"), ("ab", "ucx"), ("ab", "gloo")], ids="-".join)
+@pytest.fixture(scope="module", params=JOBS, ids="-".join)
 def outcomes(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("endings")
     placement, engine = request.param
@@ -34,7 +35,6 @@ def outcomes(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("ending", PRINTED)
-@pytest.mark.slow
 def test_exit_is_clean(outcomes, ending):
     outcome = outcomes[ending]
     assert (outcome["codes"], outcome["out"]) == ([0, 0], PRINTED[ending]), outcome["err"]

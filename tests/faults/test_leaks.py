@@ -40,7 +40,6 @@ def fail(group, rank):
 @pytest.mark.parametrize(
     ("placement", "work", "cycles"), [("aa", use, 1000), ("aa", fail, 100), ("ab", use, 40), ("ab", fail, 40)]
 )
-@pytest.mark.slow
 def test_create_and_destroy_cycles_leak_nothing(placement, work, cycles):
     def cycle(rank, times):
         for _ in range(times):

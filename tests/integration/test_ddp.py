@@ -173,7 +173,6 @@ class Wrapper(nn.Module):
         return self.model(inputs)
 
 
-@pytest.mark.slow
 def test_torch_compile():
     def body(rank):
         weights = train(torch.compile(DDP(Wrapper())), rank, 2)

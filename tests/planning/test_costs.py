@@ -38,7 +38,6 @@ def one_rank(make, world_size=4):
     return plan.ranks[0]
 
 
-@pytest.mark.slow
 def test_plans_equal_four_real_ranks():
     setups = {name: functools.partial(layout, real_runs.SMALL) for name, layout in real_runs.LAYOUTS.items()}
     real = run_ranks(
@@ -197,8 +196,8 @@ def test_a_call_in_backward_belongs_to_the_module_whose_gradient_it_is():
     ("kind", "stages"),
     [
         (pipelining.ScheduleGPipe, [[0], [1], [2]]),
-        pytest.param(pipelining.ScheduleInterleaved1F1B, [[0, 3], [1, 4], [2, 5]], marks=pytest.mark.slow),
-        pytest.param(pipelining.ScheduleZBVZeroBubble, [[0, 5], [1, 4], [2, 3]], marks=pytest.mark.slow),
+        (pipelining.ScheduleInterleaved1F1B, [[0, 3], [1, 4], [2, 5]]),
+        (pipelining.ScheduleZBVZeroBubble, [[0, 5], [1, 4], [2, 3]]),
     ],
 )
 def test_a_stage_learns_its_shapes_from_its_own_pipeline_only(kind, stages, capsys):

@@ -254,7 +254,6 @@ def test_what_fsdp_offloads_takes_no_gpu_memory():
     assert (rank.device, rank.memory["optimizer_state"]) == ("cuda", 0)
 
 
-@pytest.mark.slow
 def test_flex_attention_which_torch_traces_with_fake_tensors_of_its_own():
     def step(rank):
         x = torch.randn(1, 2, 16, 8, device="cuda", requires_grad=True)

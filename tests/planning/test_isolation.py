@@ -162,7 +162,6 @@ def test_a_live_job_goes_on_however_the_plan_ends():
     assert run_ranks(body, 2) == [[3], [3]]
 
 
-@pytest.mark.slow
 def test_a_process_in_which_torch_refuses_to_fork_autograd():
     source = """def step(rank):
         print("stepping")

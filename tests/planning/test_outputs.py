@@ -245,7 +245,6 @@ def test_the_command_names_its_errors(command, line, text):
     assert (status, text in error) == (2, True)
 
 
-@pytest.mark.slow
 def test_the_example_compares_three_layouts(capsys):
     llama_layouts.main(
         llama_layouts.Config(layers=4, width=256, hidden=512, head=32, vocabulary=64, length=16)

@@ -276,7 +276,7 @@ def groups_that_only_their_members_make(rank):
     dist.destroy_process_group(group)
 
 
-@pytest.mark.parametrize("ranks", ["all", [0], pytest.param([1, 3], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", ["all", [0], [1, 3]])
 @pytest.mark.parametrize("step", RIGHT)
 def test_a_right_program(step, ranks):
     plan = plan_of(step, ranks=ranks)

@@ -117,7 +117,6 @@ def test_a_dry_run_does_not_reach_the_peers():
     run_ranks(body, 2)
 
 
-@pytest.mark.slow
 @pytest.mark.between_hosts
 @pytest.mark.parametrize("seed", [0, 1])
 def test_the_manuals_loop_ends_alike_on_all_survivors(seed, engine):

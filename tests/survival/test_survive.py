@@ -92,7 +92,6 @@ def test_a_failure_is_hidden_only_if_the_job_went_on_without_that_rank():
     assert run_as_torchrun(body, 4) == [0, -9, 0, 0]
 
 
-@pytest.mark.slow
 def test_a_death_before_the_group_is_made_ends_its_set_up(capfd):
     join = """
 import torch.distributed as dist
@@ -114,7 +113,6 @@ def test_a_parent_does_not_wait_for_a_host_that_is_lost():
     assert run_as_torchrun(body, 2) == [3, None]
 
 
-@pytest.mark.slow
 def test_arguments_output_and_signals_pass_through_once(tmp_path):
     (tmp_path / "echo.py").write_text(
         "import signal, sys\n"
@@ -137,7 +135,6 @@ def test_arguments_output_and_signals_pass_through_once(tmp_path):
         assert parent.stdout.read() == ""  # The child has let go of the pipe: it ends with its parent.
 
 
-@pytest.mark.slow
 def test_the_example_loses_a_rank_under_torchrun_and_learns_as_usual():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", "--standalone"]
     command = [*torchrun, "--local-addr=127.0.0.1", "-m", "torch_ext", "survive", surviving_digits.__file__]

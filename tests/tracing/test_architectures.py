@@ -7,7 +7,7 @@ import torch_ext
 from tests.torchscript import HAS_TORCHSCRIPT
 
 transformers = pytest.importorskip("transformers")
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore", "error:myext")]
+pytestmark = pytest.mark.filterwarnings("ignore", "error:myext")
 SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 8}
 
 

@@ -39,7 +39,6 @@ def test_an_existing_group_is_kept():
     assert run_ranks(body, 2, backend="gloo") == [(True, "gloo")] * 2
 
 
-@pytest.mark.slow
 def test_torchrun_is_joined(tmp_path):
     script = tmp_path / "main.py"
     script.write_text(

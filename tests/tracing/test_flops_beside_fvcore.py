@@ -152,7 +152,6 @@ IMAGE, VIDEO = (1, 3, 224, 224), (1, 3, 4, 56, 56)
 ON_SIZES = {"aten::mul", "aten::div", "aten::rsub", "aten::pow"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape", "missed"),
     [
