@@ -163,6 +163,7 @@ def test_a_peer_that_moves_nothing_fails_the_check():
     assert set.union(*run_ranks(body, 2, backend="gloo")) == set(SIZED_OPS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "peer"), [("ddp_compute", NoopPeer), ("fsdp2_step", CopyPeer), ("tp_decode", CopyPeer)]
 )

@@ -62,6 +62,7 @@ def test_alone_it_describes_the_installation_and_checks_two_ranks():
     assert lines(result, "cuda checks") == [ALL_CHECKS] * torch.cuda.is_available()
 
 
+@pytest.mark.slow
 def test_under_torchrun_one_rank_reports_for_all():
     result = run_command([*TORCHRUN, "--nproc-per-node=3", *DOCTOR], MYEXT_HOST_ID="here")
     assert lines(result, "host") == ["here: ranks 0, 1, 2"]

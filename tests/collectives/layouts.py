@@ -38,7 +38,8 @@ class Guarded:
         after = self._memory.to("cpu", copy=True)
         assert_same(self._view(after).resolve_conj().resolve_neg(), expected, roundings)
         self._fill(after)
-        assert torch.equal(after, self._before), "memory outside the tensor was written"
+        # numpy compares bytes many times as fast as torch.
+        assert (after.numpy() == self._before.numpy()).all(), "memory outside the tensor was written"
 
     def _view(self, memory):
         view = memory.view(self._values.dtype).as_strided(self._values.shape, self._strides, _MARGIN)

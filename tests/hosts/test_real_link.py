@@ -40,6 +40,7 @@ def launched(command, env):
             process.terminate()  # Unlike a kill, this lets torchrun end its ranks.
 
 
+@pytest.mark.slow
 def test_ddp_under_torchrun_matches_one_process(link, tmp_path):
     env = {**os.environ, "GLOO_SOCKET_IFNAME": INTERFACE, "MYEXT_HOST_ID": "", "OMP_NUM_THREADS": "1"}
     with contextlib.ExitStack() as stack:

@@ -135,6 +135,7 @@ def test_arguments_output_and_signals_pass_through_once(tmp_path):
         assert parent.stdout.read() == ""  # The child has let go of the pipe: it ends with its parent.
 
 
+@pytest.mark.slow
 def test_the_example_loses_a_rank_under_torchrun_and_learns_as_usual():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", "--standalone"]
     command = [*torchrun, "--local-addr=127.0.0.1", "-m", "torch_ext", "survive", surviving_digits.__file__]

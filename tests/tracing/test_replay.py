@@ -23,8 +23,9 @@ def observe(function, x, gradient):
         y = function(x) + 0
         if gradient:
             y.square().sum().backward()
-    ops = [event.name for event in profile.function_events if event.name.startswith("c10d::")]
-    return y.detach(), x.grad, ops
+    # The raw events, since building `function_events` takes longer than all the rest.
+    events = [event for event in profile.kineto_results.events() if event.name().startswith("c10d::")]
+    return y.detach(), x.grad, [event.name() for event in sorted(events, key=lambda event: event.start_ns())]
 
 
 def compare(name, replays, rank):
