@@ -39,6 +39,10 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # triton reports what is left at exit as leaked.
+
+
 @pytest.hookimpl(tryfirst=True)  # xdist reads the groups in this hook too.
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
