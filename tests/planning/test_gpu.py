@@ -189,8 +189,11 @@ def test_every_fused_optimizer_steps_under_the_bfloat16_hook():
         model = nn.parallel.DistributedDataParallel(nn.Linear(8, 8, bias=False).cuda())
         model.register_comm_hook(None, default_hooks.bf16_compress_hook)
         model(torch.randn(2, 8, device="cuda")).sum().backward()
-        for kind in (torch.optim.SGD, torch.optim.Adagrad, torch.optim.Adam, torch.optim.AdamW):
-            for rate in (0.1, torch.tensor(0.1)):
+        on_cpu = nn.Linear(8, 8)  # Older releases fuse Adagrad only there.
+        on_cpu(torch.ones(8)).sum().backward()
+        for rate in (0.1, torch.tensor(0.1)):
+            torch.optim.Adagrad(on_cpu.parameters(), rate, fused=True).step()
+            for kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
                 kind(model.parameters(), rate, fused=True).step()
 
     calls = plan_of(step, 2, [0], warmup=0).ranks[0].collectives

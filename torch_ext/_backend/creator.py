@@ -85,12 +85,10 @@ def create_group(
 
 def merge_groups(store: dist.Store, name: str, rank: int, size: int, timeout: timedelta) -> "Backend":
     """The ranks come from several jobs, so no global rank names them."""
-    return create_from(
-        GroupSpec(store, name, rank, range(size), timeout, lambda rank: None, merged=True), None
-    )
+    return create_from(GroupSpec(store, name, rank, range(size), timeout, lambda rank: None, merged=True))
 
 
-def create_from(spec: GroupSpec, nccl_options: Any) -> "Backend":
+def create_from(spec: GroupSpec, nccl_options: Any = None) -> "Backend":
     with Bootstrap(spec) as bootstrap:
         peers = [_PeerInfo(**fields) for fields in bootstrap.all_gather(lambda: vars(_describe_self()))]
         bootstrap.channel.raise_any(_differing_settings(peers, spec.global_ranks))
