@@ -78,6 +78,8 @@ class Runner:
 
     def run_rank(self, number: int, connection: Connection) -> None:
         link = Link(connection, self._redirected_streams)
+        # torch renews its pool of threads at the first use after a fork, and autograd's would race to do so.
+        torch.set_num_threads(1)
         random.setstate(self._random_state)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         launch.set_variables(number, self.world_size, self.ranks_per_host)
