@@ -262,4 +262,4 @@ def test_flex_attention_which_torch_traces_with_fake_tensors_of_its_own():
         x = torch.randn(1, 2, 16, 8, device="cuda", requires_grad=True)
         flex_attention(x, x, x, lambda score, batch, head, row, column: score + row).sum().backward()
 
-    assert plan_of(step, 1, warmup=0).ranks[0].flops["forward"] == 2 * 2 * 2 * 16 * 16 * 8
+    assert plan_of(step, 1).ranks[0].flops["forward"] == 2 * 2 * 2 * 16 * 16 * 8

@@ -158,9 +158,10 @@ _SHAPES: dict[str, Callable[..., Any]] = {
 }
 
 
-def _device_hint(original: Callable, tensor: Any) -> str:
+def _device_hint(original: Callable, tensor: Any, *args: Any, **kwargs: Any) -> str:
     """torch's meta kernels ask it whose shapes and checks to apply."""
-    return "cuda" if isinstance(tensor, FakeTensor) and tensor.fake_device == GPU else original(tensor)
+    is_gpus = isinstance(tensor, FakeTensor) and tensor.fake_device == GPU
+    return "cuda" if is_gpus else original(tensor, *args, **kwargs)
 
 
 def install(library: Library) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.cuda.nccl
+from torch._dynamo import guards, utils
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
@@ -175,6 +176,7 @@ def install(count: int, total_bytes: int, memory: Callable[[], Memory]) -> None:
             (torch.cuda.nvtx, name): _nothing
             for name in ("range_push", "range_pop", "range_start", "range_end", "mark")
         },
+        **{(module, "get_current_stream"): shared["current_stream"] for module in (guards, utils)},
         (torch.cuda.memory, "_record_memory_history"): _nothing,
         (torch.cuda.memory, "_dump_snapshot"): _nothing,
         (_fsdp_collectives, "record_grad_output_stream"): _nothing,
